@@ -1,0 +1,54 @@
+"""Learn what a trained PyTorch model relies on, and whether one prediction can be trusted."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pcx.errors import PCXError
+
+if TYPE_CHECKING:
+    from pcx.data.preprocessing import Preprocessing
+    from pcx.estimator import PCX
+    from pcx.extraction.extract import extract
+    from pcx.models import load_model
+    from pcx.prototypes.mixture import PrototypeMixture
+    from pcx.relevance.check import check
+    from pcx.relevance.operations import register_rule
+    from pcx.results import Prediction
+    from pcx.store.reader import RelevanceStore
+
+__version__ = "0.1.0"
+__all__ = [
+    "PCX",
+    "PCXError",
+    "Prediction",
+    "Preprocessing",
+    "PrototypeMixture",
+    "RelevanceStore",
+    "check",
+    "extract",
+    "load_model",
+    "register_rule",
+]
+
+# Imported on first use, since torch takes seconds and `pcx --help` should not.
+_MODULES = {
+    "PCX": "estimator",
+    "Prediction": "results",
+    "Preprocessing": "data.preprocessing",
+    "PrototypeMixture": "prototypes.mixture",
+    "RelevanceStore": "store.reader",
+    "check": "relevance.check",
+    "extract": "extraction.extract",
+    "load_model": "models",
+    "register_rule": "relevance.operations",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'pcx' has no attribute {name!r}")
+    return getattr(import_module(f"pcx.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

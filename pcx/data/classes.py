@@ -1,0 +1,128 @@
+"""Which model output stands for which label."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pcx.data.batches import NO_LABEL
+from pcx.errors import DataError
+
+Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
+
+MAX_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    """`outputs[label]` is the model output for a label, and `names[label]` its name."""
+
+    outputs: list[int]
+    names: list[str]
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+    @cached_property
+    def output_array(self) -> np.ndarray:
+        return np.asarray(self.outputs)
+
+    def label(self, name_or_label: str | int) -> int:
+        if isinstance(name_or_label, str) and name_or_label in self.names:
+            return self.names.index(name_or_label)
+        if str(name_or_label).isdecimal() and int(name_or_label) < len(self):
+            return int(name_or_label)
+        raise DataError(
+            f"There is no class {name_or_label!r}. Give a label from 0 to {len(self) - 1}, or a "
+            f"name such as {self.names[0]!r}."
+        )
+
+    def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:
+        if (unknown := (labels < NO_LABEL) | (labels >= len(self))).any():
+            row = unknown.argmax()
+            raise DataError(
+                f"Sample {indices[row]} has the label {labels[row]}, but labels run from 0 to "
+                f"{len(self) - 1}. Pass classes=[...] with the model output for each label."
+            )
+
+
+def map_classes(classes: Classes, folders: list[str] | None, n_outputs: int) -> ClassMap:
+    """Combine the user's `classes` with the data's class names. WordNet ids map by themselves."""
+    if n_outputs > MAX_CLASSES:
+        raise DataError(f"The model has {n_outputs:,} outputs; the limit is {MAX_CLASSES:,}.")
+    names = folders or []
+    if names and n_outputs == 1000 and all(re.fullmatch(r"[nN]\d{8}", name) for name in names):
+        known = _imagenet()
+        if missing := [name for name in names if name.lower() not in known]:
+            if classes is None:
+                raise DataError(
+                    f"The folder {missing[0]} is not one of ImageNet's 1,000 classes. Remove it, "
+                    "or pass classes= with the model output for each folder."
+                )
+        else:
+            classes = [known[name.lower()][0] for name in names] if classes is None else classes
+            names = [known[name.lower()][1] for name in names]
+    if classes is None:
+        outputs = list(range(n_outputs))
+    elif isinstance(classes, Mapping):
+        outputs = _from_mapping(classes, folders)
+    else:
+        outputs = np.asarray(classes).tolist()
+    valid = isinstance(outputs, list) and all(
+        type(o) is int and 0 <= o < n_outputs for o in outputs
+    )
+    if not valid or not outputs or len(set(outputs)) < len(outputs):
+        raise DataError(
+            f"classes= must list different model outputs from 0 to {n_outputs - 1}, one for "
+            f"each label, not {str(classes)[:200]}."
+        )
+    numbers = [str(label) for label in range(len(names), len(outputs))]
+    return ClassMap(outputs, (names + numbers)[: len(outputs)])
+
+
+def _from_mapping(classes: Mapping[Any, int], folders: list[str] | None) -> list[int]:
+    by_name = all(isinstance(key, str) for key in classes)
+    keys: Sequence[Any] = (folders or list(classes)) if by_name else range(len(classes))
+    if missing := [key for key in keys if key not in classes]:
+        raise DataError(f"classes= gives no model output for {missing[0]!r}. Add it.")
+    return np.asarray([classes[key] for key in keys]).tolist()
+
+
+def _imagenet() -> dict[str, tuple[int, str]]:
+    from timm.data import ImageNetInfo  # slow to import, and rarely needed
+
+    info = ImageNetInfo()
+    return {
+        wnid: (output, info.label_name_to_description(wnid).split(",")[0])
+        for output, wnid in enumerate(info.label_names())
+    }
+
+
+def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
+    """Why the labels do not seem to mean the outputs that they are mapped to, if so."""
+    labels, predictions = labels[labels != NO_LABEL], predictions[labels != NO_LABEL]
+    present, group, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    if not len(present):
+        return None
+    recall = np.bincount(group, labels == predictions) / counts
+    chance = 1 / len(present)
+    near_chance = min(chance + 0.1 * (1 - chance), 3 * chance) if len(present) > 1 else 0.1
+    # A class that the model consistently calls by a name which no other class claims.
+    pairs, votes = np.unique(np.stack([group, predictions]), axis=1, return_counts=True)
+    majority = (votes >= 5) & (votes > 0.8 * counts[pairs[0]])
+    source, usual = present[pairs[0, majority]], pairs[1, majority]
+    swapped = (source != usual) & ~np.isin(usual, present[recall > 0.2])
+    if recall.mean() >= near_chance and swapped.sum() < max(1, len(present) / 10):
+        return None
+    example = ""
+    if swapped.any():
+        example = f" Label {source[swapped][0]} is mostly predicted as {usual[swapped][0]}."
+    return (
+        f"The labels do not seem to match the model's outputs: accuracy is {recall.mean():.0%} "
+        f"over {len(present)} classes.{example} Pass classes=[...] (--classes) with the model "
+        "output for each label, check the weights and the preprocessing, or fit by predicted "
+        "class (unlabelled=True, --unlabelled)."
+    )

@@ -1,0 +1,123 @@
+"""Image files and folders, read the same however they were saved."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch.utils.data import Dataset
+
+from pcx.data.batches import NO_LABEL
+from pcx.errors import DataError
+
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+    | {".ppm", ".pgm"}
+)
+MAX_PIXELS = 150_000_000
+
+
+def read_image(path: str | Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.size} is over the limit of {MAX_PIXELS:,} pixels")
+            return as_rgb(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DataError(
+            f"Cannot read the image {path}: {error}. Replace or remove it, then run again."
+        ) from error
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB, with transparent parts on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _sort_key(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+
+
+def _is_junk(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        here = Path(parent).resolve()
+        folders[:] = sorted(
+            (n for n in folders if not (_is_junk(n) or here.is_relative_to((here / n).resolve()))),
+            key=_sort_key,
+        )
+        for name in sorted(files, key=_sort_key):
+            if not _is_junk(name) and Path(name).suffix.lower() in SUFFIXES:
+                yield Path(parent, name)
+
+
+class ImageFiles(Dataset[tuple[Any, int]]):
+    """Images with their labels. Has the attributes of torchvision's `ImageFolder`."""
+
+    def __init__(
+        self,
+        samples: list[tuple[str, int]],
+        transform: Callable[[Image.Image], Any],
+        classes: list[str] | None = None,
+        root: str | None = None,
+    ) -> None:
+        self.samples, self.transform, self.classes, self.root = samples, transform, classes, root
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        path, label = self.samples[index]
+        return self.transform(read_image(path)), label
+
+
+def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], Any]) -> ImageFiles:
+    """Unlabelled images: the files given, and all images below the folders given."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise DataError(f"{path} does not exist. Give an image file or a folder of images.")
+        found = list(find_images(path)) if path.is_dir() else [path]
+        if not found:
+            raise DataError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))}).")
+        files += found
+    return ImageFiles([(str(file), NO_LABEL) for file in files], transform)
+
+
+def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> ImageFiles:
+    """Images in one subfolder for each class, numbered in sorted order as by torchvision.
+
+    Without subfolders, or with images beside them, the images are unlabelled.
+    """
+    root = Path(root)
+    images = image_files([root], transform)
+    images.root = str(root)
+    parts = [Path(file).relative_to(root).parts for file, _ in images.samples]
+    if all(len(part) > 1 for part in parts):
+        # An empty folder keeps its number, so that later classes do not shift.
+        names = (_sort_key(p.name) for p in root.iterdir() if p.is_dir() and not _is_junk(p.name))
+        images.classes = sorted(names)
+        label = {name: i for i, name in enumerate(images.classes)}
+        images.samples = [
+            (file, label[_sort_key(part[0])])
+            for (file, _), part in zip(images.samples, parts, strict=True)
+        ]
+    return images
+
+
+def stray_image(images: ImageFiles) -> str | None:
+    """An image that lies beside class folders, and so has no label."""
+    nested = [Path(file).parent != Path(images.root or "") for file, _ in images.samples]
+    return images.samples[nested.index(False)][0] if any(nested) and not all(nested) else None

@@ -1,0 +1,323 @@
+"""Tensors, data sets, loaders and folders behind one interface."""
+
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils import data as torchdata
+
+from pcx.data import images
+from pcx.data.batches import Batch, Inputs, main_input, map_tensors, split_batch, take
+from pcx.data.preprocessing import preprocessing_of
+from pcx.errors import DataError
+
+_EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
+
+
+class Source:
+    """Samples in a fixed order, each with its data set index."""
+
+    size: int | None = None  # unknown for a stream
+    transform: Any = None
+    class_names: list[str] | None = None
+    files: list[str] | None = None  # by data set index
+    root: str | None = None
+    is_random = False  # whether loading a sample twice can give two results
+
+    def example(self, count: int = 1) -> Inputs:
+        """At least one sample from the start, without using it up."""
+        raise NotImplementedError
+
+    def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
+        """The samples from row `start` on, in batches of a size that suits `device`."""
+        raise NotImplementedError
+
+    def checksums(self, batch: Batch) -> np.ndarray:
+        """For each row, a number that changes with the sample's content and label."""
+        rows = main_input(batch.inputs).detach().cpu()
+        contents: Iterable[Any] = [b""] * len(rows)
+        if not self.is_random:
+            contents = (row.contiguous().view(-1).view(torch.uint8).numpy().data for row in rows)
+        return _checksums(contents, batch.indices, batch.labels)
+
+    def first_checksums(self, count: int) -> np.ndarray:
+        """The checksums of the first `count` rows, for resuming. The model is not needed."""
+        raise NotImplementedError
+
+    def batch_size(self, device: torch.device) -> int:
+        """On a CPU, few enough samples for the feature maps to stay in the cache."""
+        x = main_input(self.example())
+        values = x[0].numel() * (1 if x.is_floating_point() else 512)
+        return int(np.clip((1_300_000 if device.type == "cpu" else 10_000_000) // values, 1, 256))
+
+
+class Indexed(Source):
+    """A data set whose samples can be read by index."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        indices: np.ndarray | None = None,
+        loader: torchdata.DataLoader[Any] | None = None,
+    ) -> None:
+        self.dataset, self.loader = dataset, loader
+        self.indices = np.arange(len(dataset)) if indices is None else indices
+        self.size = len(self.indices)
+        if not self.size:
+            raise DataError(_EMPTY)
+        self._collate = loader.collate_fn if loader else torchdata.default_collate
+        inner, positions = dataset, np.arange(len(dataset))
+        while type(inner) is torchdata.Subset:
+            inner, positions = inner.dataset, np.asarray(inner.indices)[positions]
+        self.transform = getattr(inner, "transform", None)
+        names = getattr(inner, "wnids", getattr(inner, "classes", None))
+        if names is not None and getattr(inner, "target_transform", None) is None:
+            self.class_names = [str(name) for name in names]
+        # Only these two are known to give nothing but the transformed file and its label.
+        plain = type(inner).__name__ in ("ImageFiles", "ImageFolder")
+        if plain and getattr(inner, "target_transform", None) is None:
+            self._samples = [inner.samples[i] for i in positions]
+            self.files = [str(file) for file, _ in self._samples]
+            self.root = inner.root and str(inner.root)
+
+    def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        """One batch of the samples with these data set indices."""
+        samples = [self.dataset[int(index)] for index in indices]
+        try:
+            return Batch(*split_batch(self._collate(samples)), np.asarray(indices))
+        except (TypeError, RuntimeError) as error:
+            raise DataError(
+                f"Samples {indices[0]} to {indices[-1]} do not form a batch: {error}\n"
+                "Give the data set a transform that returns tensors of one size."
+            ) from error
+
+    def example(self, count: int = 1) -> Inputs:
+        return self._first if count == 1 else self.load(self.indices[:count]).inputs
+
+    @cached_property
+    def _first(self) -> Inputs:
+        return self.load(self.indices[:1]).inputs
+
+    @cached_property
+    def is_random(self) -> bool:  # type: ignore[override]
+        first, before = main_input(self._first), _generator_states()
+        again = main_input(self.load(self.indices[:1]).inputs)
+        return before != _generator_states() or not torch.equal(
+            first.nan_to_num(), again.nan_to_num()
+        )
+
+    def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
+        return self.batches_of(self.indices[start:], device)
+
+    def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
+        size, workers = self.batch_size(device), 0
+        if self.loader is not None:
+            size, workers = min(size, self.loader.batch_size or size), self.loader.num_workers
+        elif self.files and device.type != "cpu" and len(indices) > 4 * size:
+            workers = min(8, os.cpu_count() or 1)  # on a CPU they would only compete for cores
+        groups = [indices[i : i + size] for i in range(0, len(indices), size)]
+        if not workers:
+            yield from map(self.load, groups)
+            return
+        loader = torchdata.DataLoader(
+            self.dataset,
+            batch_sampler=[group.tolist() for group in groups],
+            collate_fn=self._collate,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # leaves the caller's random state alone
+            worker_init_fn=getattr(self.loader, "worker_init_fn", None),
+            multiprocessing_context=getattr(self.loader, "multiprocessing_context", None),
+        )
+        for group, item in zip(groups, loader, strict=True):
+            yield Batch(*split_batch(item), group)
+
+    def checksums(self, batch: Batch) -> np.ndarray:
+        return self.file_checksums(batch.indices) if self.files else super().checksums(batch)
+
+    def file_checksums(self, indices: np.ndarray) -> np.ndarray:
+        samples = [self._samples[index] for index in indices]
+        contents = (Path(file).read_bytes() for file, _ in samples)
+        return _checksums(contents, indices, [label for _, label in samples])
+
+    def first_checksums(self, count: int) -> np.ndarray:
+        return self.checksums_of(self.indices[:count])
+
+    def checksums_of(self, indices: np.ndarray) -> np.ndarray:
+        if self.files:  # no need to decode them
+            return self.file_checksums(indices)
+        return np.concatenate([*map(self.checksums, self.batches_of(indices, torch.device("cpu")))])
+
+
+class InMemory(Indexed):
+    """Tensors, which are batched by slicing."""
+
+    is_random = False
+
+    def __init__(self, inputs: Inputs, labels: Any = None) -> None:
+        self._inputs, self._labels = inputs, None if labels is None else np.asarray(labels)
+        count = len(main_input(inputs))
+        if self._labels is not None and self._labels.shape[:1] != (count,):
+            raise DataError(f"There are {count} inputs, but labels of shape {self._labels.shape}.")
+        super().__init__(range(count))
+
+    def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        rows = np.asarray(indices)
+        labels = None if self._labels is None else self._labels[rows]
+        in_order = len(rows) and (np.diff(rows) == 1).all()
+        which = slice(rows[0], rows[-1] + 1) if in_order else torch.from_numpy(rows.astype(int))
+        return Batch(take(self._inputs, which), labels, rows)
+
+
+class Stream(Source):
+    """Batches that can only be read in order. A row's index is its place in the stream."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._batches = self._numbered(items)
+        self._first = next(self._batches, None)
+        if self._first is None:
+            raise DataError(_EMPTY)
+        self._batches = chain([self._first], self._batches)
+
+    @staticmethod
+    def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
+        seen = 0
+        for inputs, labels in map(split_batch, items):
+            if count := len(main_input(inputs)):
+                yield Batch(inputs, labels, np.arange(seen, seen + count))
+            seen += count
+
+    def example(self, count: int = 1) -> Inputs:
+        assert self._first is not None
+        return self._first.inputs
+
+    def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
+        return self._batches  # first_checksums has consumed the rows before `start`
+
+    def first_checksums(self, count: int) -> np.ndarray:
+        found = []
+        for batch in self._batches:
+            keep = count - batch.indices[0]
+            found.append(self.checksums(batch)[:keep])
+            if keep < len(batch.indices):
+                labels = None if batch.labels is None else batch.labels[keep:]
+                rest = Batch(take(batch.inputs, slice(keep, None)), labels, batch.indices[keep:])
+                self._batches = chain([rest], self._batches)
+                break
+        return np.concatenate(found)
+
+
+def open_source(
+    data: Any,
+    model: nn.Module | None = None,
+    transform: Callable[[Image.Image], Any] | None = None,
+    sample_ndim: int | None = None,
+) -> Source:
+    """Wrap what the user passed as data.
+
+    Image files get `transform`, or else the model's own preprocessing. A tensor with
+    `sample_ndim` axes is one sample, not a batch.
+    """
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, str | Path | Image.Image) or _all_of(data, str | Path | Image.Image):
+        return _open_images(data, transform or (preprocessing_of(model) if model else None))
+    if isinstance(data, torchdata.DataLoader):
+        streams = isinstance(data.dataset, torchdata.IterableDataset) or data.batch_sampler is None
+        return Stream(data) if streams else Indexed(data.dataset, _sampled(data), data)
+    if isinstance(data, torchdata.IterableDataset):
+        return Stream(torchdata.DataLoader(data, batch_size=8, generator=torch.Generator()))
+    if type(data) is torchdata.TensorDataset:
+        data = data.tensors
+    if _is_one_batch(data):
+        inputs, labels = split_batch(data)
+        labels = labels.cpu() if isinstance(labels, Tensor) else labels
+        if main_input(inputs).ndim == sample_ndim:
+            inputs, labels = map_tensors(inputs, lambda x: x[None]), None
+        return InMemory(inputs, labels)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _holds_batches(data):
+        return Indexed(data)
+    if isinstance(data, Iterable):
+        return Stream(data)
+    raise DataError(
+        f"Cannot read data of type {type(data).__name__}. Pass a tensor, a Dataset, a DataLoader "
+        "or a folder of images."
+    )
+
+
+def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> Source:
+    if transform is None:
+        raise DataError(
+            "pcx does not know how this model preprocesses images. Pass a Dataset with its "
+            "transform, or set model.preprocessing = pcx.Preprocessing(...)."
+        )
+    if isinstance(data, str | Path) and Path(data).is_dir():
+        return Indexed(images.image_folder(data, transform))
+    items = data if isinstance(data, list | tuple) else [data]
+    if _all_of(items, Image.Image):
+        return Indexed([transform(images.as_rgb(image)) for image in items])
+    return Indexed(images.image_files(items, transform))
+
+
+def _all_of(data: Any, kind: Any) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and all(isinstance(x, kind) for x in data)
+
+
+def _is_one_batch(data: Any) -> bool:
+    arrays = Tensor | np.ndarray | Mapping
+    if isinstance(data, list | tuple) and data and isinstance(data[0], arrays):
+        # (inputs, labels), as opposed to a list of samples, which all have one shape.
+        return isinstance(data, tuple) or (len(data) == 2 and _ndim(data[0]) != _ndim(data[1]))
+    return isinstance(data, arrays)
+
+
+def _holds_batches(data: Any) -> bool:
+    """Whether a list holds batches, told from samples by their labels."""
+    if not (isinstance(data, list | tuple) and data):
+        return False
+    inputs, labels = split_batch(data[0])
+    return _ndim(labels) > 0 and len(labels) == len(main_input(inputs))
+
+
+def _ndim(value: Any) -> int:
+    return -1 if isinstance(value, Mapping) else np.ndim(value)
+
+
+def _sampled(loader: torchdata.DataLoader[Any]) -> np.ndarray:
+    """Every index that a loader can draw, once each: shuffling and `drop_last` lose nothing."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, torchdata.SequentialSampler | torchdata.RandomSampler):
+        return np.arange(len(sampler.data_source))
+    if isinstance(sampler, torchdata.WeightedRandomSampler):
+        return np.flatnonzero(sampler.weights.numpy())
+    if isinstance(sampler, torchdata.SubsetRandomSampler):
+        return np.unique(np.asarray(sampler.indices, dtype=np.int64))
+    drawn = chain.from_iterable(loader.batch_sampler or ()) if sampler is None else sampler
+    return np.unique(np.fromiter(drawn, np.int64))
+
+
+def _checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.ndarray:
+    labels = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
+    if not isinstance(labels, list | tuple) or len(labels) != len(indices):
+        labels = [None] * len(indices)
+    seeds = (
+        xxhash.xxh32_intdigest(f"{i} {y}".encode()) for i, y in zip(indices, labels, strict=True)
+    )
+    return np.array(
+        [xxhash.xxh3_64_intdigest(c, seed) for c, seed in zip(contents, seeds, strict=True)],
+        np.uint64,
+    )
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy_position = np.random.get_state()[2]  # type: ignore[literal-required]  # noqa: NPY002
+    return torch.get_rng_state().tolist(), numpy_position, random.getstate()

@@ -1,0 +1,1 @@
+"""From a model and data to a store of concept vectors."""

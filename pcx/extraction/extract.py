@@ -1,0 +1,183 @@
+"""A whole data set into a store: fingerprint, resume, check the labels, publish."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from zennit.core import Composite
+
+from pcx.data import images, preprocessing
+from pcx.data.batches import label_array, main_input
+from pcx.data.classes import Classes, label_problem, map_classes
+from pcx.data.sources import Indexed, Source, open_source
+from pcx.errors import DataError, MismatchError
+from pcx.extraction.extractor import Extractor, Target
+from pcx.progress import progress_bar
+from pcx.relevance.engine import Engine
+from pcx.relevance.private import weights_digest
+from pcx.store.files import ScratchFolder, only_writer, require_match
+from pcx.store.reader import RelevanceStore
+from pcx.store.writer import START_OVER, StoreWriter
+
+
+def extract(
+    model: nn.Module,
+    data: Any,
+    layers: str | Sequence[str] | None = None,
+    *,
+    path: str | Path | None = None,
+    composite: str | Composite = "epsilon",
+    target: Target = "label",
+    classes: Classes = None,
+    device: str | torch.device | None = None,
+    precision: str = "float32",
+    concept_axis: int | Mapping[str, int] | None = None,
+    output: int | str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> RelevanceStore:
+    """Concept vectors of every sample at all `layers`, in one pass.
+
+    `target` is the class to explain; samples without a label explain their prediction. Without
+    `path` the store is a temporary file. With it, an interrupted call resumes and a finished
+    store is reused, provided that model, settings and data are the same. The other arguments
+    are those of `PCX`.
+    """
+    source = open_source(data, model)
+    names = [layers] if layers is None or isinstance(layers, str) else list(layers)
+    engine = Engine(
+        model, source.example(), composite, device=device, precision=precision, output=output
+    )
+    class_map = map_classes(classes, source.class_names, engine.n_outputs)
+    extractor = Extractor(engine, names, class_map, weights_digest(model), concept_axis)
+    # Named classes that cannot be the model's are an error. Bare numbers may be chosen targets.
+    strict = bool(source.class_names) and len(source.class_names or ()) != len(class_map)
+    return fill_store(extractor, source, path, target, overwrite, strict, progress)
+
+
+def fill_store(
+    extractor: Extractor,
+    source: Source,
+    path: str | Path | None,
+    target: Target,
+    overwrite: bool,
+    strict: bool,
+    progress: bool,
+) -> RelevanceStore:
+    """`strict` makes labels that do not match the model an error instead of a warning."""
+    if target not in ("label", "prediction"):
+        raise DataError(f"target must be 'label' or 'prediction', not {target!r}.")
+    scratch = None if path else ScratchFolder()
+    file = scratch.path / "store.h5" if scratch else Path(path or "")
+    fingerprint = _fingerprint(extractor, source, target)
+    with only_writer(file):
+        if file.exists() and not overwrite:
+            store = RelevanceStore(file)
+            require_match(store.fingerprint, fingerprint, file, START_OVER)
+            _require_same_rows(source, store.checksums, file, whole=True)
+            store.description["root"] = _root(source)
+            return store
+        writer = StoreWriter(file, fingerprint, overwrite)
+        if writer.rows:
+            _require_same_rows(source, writer.column("samples/checksum"), writer.folder)
+        elif strict and target == "label":
+            _check_labels_early(extractor, source)
+        _write(extractor, source, writer, target, progress)
+        labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
+        if target == "label" and (problem := label_problem(labels, predictions)):
+            if strict:
+                writer.discard()  # the rows explain the wrong outputs
+                raise DataError(problem)
+            warnings.warn(problem, stacklevel=3)
+        writer.publish(_description(extractor, source), _relative_files(source))
+    return RelevanceStore(file, scratch)
+
+
+def _write(
+    extractor: Extractor, source: Source, writer: StoreWriter, target: Target, progress: bool
+) -> None:
+    bar = progress_bar("Extracting", progress, total=source.size, initial=writer.rows)
+    try:
+        for batch in source.batches(extractor.engine.device, writer.rows):
+            checksums = {"samples/checksum": source.checksums(batch)}
+            writer.append(extractor.columns(batch, target) | checksums)
+            bar.update(len(batch.indices))
+    finally:
+        bar.close()
+        writer.flush()
+
+
+def _check_labels_early(extractor: Extractor, source: Source) -> None:
+    """Spare a long pass whose labels are plainly wrong."""
+    if isinstance(source, Indexed) and len(source.indices) > 5_000:
+        sample = np.sort(np.random.default_rng(0).choice(source.indices, 200, replace=False))
+        batches = source.batches_of(sample, extractor.engine.device)
+        pairs = [(label_array(batch), extractor.predicted(batch)[0]) for batch in batches]
+        labels, predictions = np.concatenate(pairs, axis=1)
+        if (labels == predictions).mean() < 0.2 and (why := label_problem(labels, predictions)):
+            raise DataError(why)
+
+
+def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[str, Any]:
+    first = main_input(source.example())[0].double()
+    # A transform's text says nothing about a lambda in it, but its result does.
+    result = "random" if source.is_random else f"{first.mean():.3g} +- {first.std():.3g}"
+    return {
+        "weights": extractor.weights,
+        "layers": [layer.name for layer in extractor.layers],
+        "concept_axes": [layer.axis for layer in extractor.layers],
+        "composite": extractor.engine.composite,
+        "precision": "bfloat16" if extractor.engine.dtype else "float32",
+        "output": extractor.engine.network.output,
+        "classes": extractor.classes.outputs,
+        "target": target,
+        "preprocessing": preprocessing.describe(source.transform),
+        "data or preprocessing": f"first sample {result}",
+    }
+
+
+def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
+    plain = None
+    if source.files and not source.is_random:
+        image = images.read_image(source.files[0])
+        plain = preprocessing.as_preprocessing(source.transform, image)
+    return {
+        "class_names": extractor.classes.names,
+        "aliases": extractor.aliases,
+        "input_shape": list(main_input(source.example()).shape[1:]),
+        "normalisation": preprocessing.normalisation_of(source.transform),
+        "preprocessing": plain and asdict(plain),
+        "random": source.is_random,
+        "root": _root(source),
+    }
+
+
+def _require_same_rows(source: Source, stored: np.ndarray, path: Path, whole: bool = False) -> None:
+    now = source.first_checksums(len(stored) + whole)
+    if len(now) != len(stored):
+        raise MismatchError(
+            f"{path} was made with other data: it has {len(stored):,} samples, and this data has "
+            f"{source.size or 'another number'}. {START_OVER}"
+        )
+    if (differs := now != stored).any():
+        raise MismatchError(
+            f"{path} was made with other data: row {differs.argmax()} has another content, label "
+            f"or preprocessing. {START_OVER}"
+        )
+
+
+def _root(source: Source) -> str | None:
+    return source.root and str(Path(source.root).absolute())
+
+
+def _relative_files(source: Source) -> list[str] | None:
+    if not isinstance(source, Indexed) or not source.files:
+        return None
+    files = (Path(source.files[index]).absolute() for index in source.indices)
+    root = _root(source)
+    return [(file.relative_to(root) if root else file).as_posix() for file in files]

@@ -1,0 +1,104 @@
+"""One batch in, its rows of a store out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from pcx.data.batches import NO_LABEL, Batch, label_array
+from pcx.data.classes import ClassMap
+from pcx.errors import DataError
+from pcx.relevance.engine import Engine
+from pcx.relevance.layers import Layer
+from pcx.relevance.private import own_torch_state
+from pcx.store.reader import layer_group
+from pcx.store.writer import Columns
+
+Target = Literal["label", "prediction"]
+
+
+class Extractor:
+    """Turns batches into the columns of a store."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        layers: Sequence[str | None],
+        classes: ClassMap,
+        weights: str,
+        concept_axis: int | Mapping[str, int] | None = None,
+    ) -> None:
+        self.engine, self.classes, self.weights = engine, classes, weights
+        found = engine.select(layers, concept_axis)
+        self.aliases = {name: x.name for name, x in zip(layers, found, strict=True) if name}
+        self.layers: list[Layer] = list({layer.name: layer for layer in found}.values())
+        self._outputs = torch.tensor(classes.outputs, device=engine.device)
+
+    def predicted(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Predicted labels, and the first layer's vectors and totals for them."""
+        with own_torch_state(self.engine.device):
+            trace = self.engine.forward(batch.inputs, self.layers)
+            labels = trace.logits.detach()[:, self._outputs].argmax(1)
+            vectors, totals, _ = self.engine.concepts(trace, self.layers, self._outputs[labels])[0]
+        _require_finite(batch, totals + trace.logits.detach().sum(1))
+        return labels.cpu().numpy(), vectors.cpu().numpy(), totals.cpu().numpy()
+
+    def columns(self, batch: Batch, target: Target) -> Columns:
+        if target == "label":
+            labels = label_array(batch)
+            self.classes.require_known(labels, batch.indices)
+        else:
+            labels = _labels_if_usable(batch)
+        engine, columns = self.engine, {}
+        with own_torch_state(engine.device):
+            trace = engine.forward(batch.inputs, self.layers)
+            logits = trace.logits.detach().float()[:, self._outputs]
+            targets = predictions = logits.argmax(1)
+            if target == "label":
+                given = torch.tensor(labels, device=engine.device)
+                targets = torch.where(given == NO_LABEL, predictions, given)
+            explained = predicted = engine.concepts(trace, self.layers, self._outputs[targets])
+            wrong = targets != predictions
+            if wrong.any():  # calibration must see these as `predict` would
+                predicted = engine.concepts(trace, self.layers, self._outputs[predictions])
+            for layer, own, other in zip(self.layers, explained, predicted, strict=True):
+                _require_finite(batch, own.totals + other.totals + logits.sum(1))
+                activations = layer.flat(trace.recorded[layer.site].detach())
+                values = {
+                    "vectors": own.vectors,
+                    "totals": own.totals,
+                    "activations": activations.mean(2, dtype=torch.float32),
+                    "relevance_peaks": _peaks(own.maps),
+                    "activation_peaks": _peaks(activations),
+                    "predicted_vectors": other.vectors[wrong],
+                    "predicted_totals": other.totals[wrong],
+                }
+                columns.update({f"{layer_group(layer.name)}/{k}": v for k, v in values.items()})
+        columns["samples/prediction"], columns["samples/target"] = predictions, targets
+        columns["samples/logit"] = logits.gather(1, targets[:, None])[:, 0]
+        arrays = {k: (v.float() if v.is_floating_point() else v).cpu() for k, v in columns.items()}
+        known = {"samples/index": batch.indices, "samples/label": labels}
+        return known | {name: values.numpy() for name, values in arrays.items()}
+
+
+def _peaks(maps: torch.Tensor) -> torch.Tensor:
+    """Each concept's strongest position. Pooling finds it many times faster than argmax."""
+    _, places = nn.functional.adaptive_max_pool2d(maps.unsqueeze(2), 1, return_indices=True)
+    return places.flatten(1).int()
+
+
+def _labels_if_usable(batch: Batch) -> np.ndarray:
+    try:
+        return label_array(batch)
+    except DataError:
+        return label_array(batch._replace(labels=None))
+
+
+def _require_finite(batch: Batch, values: torch.Tensor) -> None:
+    if not (finite := values.isfinite()).all():
+        raise DataError(
+            f"Sample {batch.indices[int(finite.int().argmin())]} gives NaN or infinite values. "
+            "Check that input and the model's weights."
+        )

@@ -1,0 +1,169 @@
+"""Models by name: from timm, torchvision, Hugging Face, or a Python file."""
+
+import importlib.util
+import pickle
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from pcx.data.preprocessing import Preprocessing
+from pcx.errors import ModelError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FORMS = (
+    "Give timm/NAME, a torchvision name such as resnet18, a Hugging Face name such as "
+    "microsoft/resnet-50, or FILE.py:FUNCTION."
+)
+
+
+def load_model(name: str, weights: str | Path | None = None) -> nn.Module:
+    """A classifier in eval mode that knows its preprocessing.
+
+    `name` is `timm/NAME`, a torchvision name, a Hugging Face `OWNER/NAME`, or
+    `FILE.py:FUNCTION`, which runs that file. `weights` is a state dict (`.pt` or
+    `.safetensors`) to use in place of the pretrained weights.
+    """
+    state = None if weights is None else _read_weights(Path(weights))
+    file, _, function = name.rpartition(":")
+    model = _from_file(Path(file), function) if file.endswith(".py") else _from_hub(name, state)
+    if state is not None:
+        try:
+            model.load_state_dict(state)
+        except RuntimeError as error:
+            raise ModelError(
+                f"{weights} does not fit {name}. Name the model that the weights were saved "
+                f"from. {str(error)[:400]}"
+            ) from error
+    return model.eval()
+
+
+def is_hub_name(name: object) -> bool:
+    """Whether loading this name runs no code but that of installed libraries."""
+    return isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
+
+
+def _from_hub(name: str, state: Mapping[str, Tensor] | None) -> nn.Module:
+    if not is_hub_name(name) or name.endswith(".py"):
+        raise ModelError(f"{name!r} does not name a model. {_FORMS}")
+    owner, _, short = name.rpartition("/")
+    # A fine-tuned head has its own number of classes: that of the last matrix in the weights.
+    last = [len(tensor) for tensor in (state or {}).values() if tensor.ndim > 1][-1:]
+    classes = {"num_classes": last[0]} if last else {}
+    try:
+        if owner == "timm":
+            import timm
+
+            model: Any = timm.create_model(short, pretrained=state is None, **classes)  # type: ignore[arg-type]
+        elif owner in ("", "torchvision"):
+            model = _from_torchvision(short, classes)
+        else:
+            model = _from_hugging_face(name, classes)
+    except ModelError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ModelError(
+            f"Cannot load {name}: {cause} Check the name and the network, or pass a weights "
+            f"file. {_FORMS}"
+        ) from error
+    model.hub_name = name
+    return model
+
+
+def _from_torchvision(name: str, classes: dict[str, int]) -> nn.Module:
+    from torchvision import models
+
+    default = models.get_model_weights(name).DEFAULT
+    model = models.get_model(name, weights=None if classes else default, **classes)
+    own = default.transforms()
+    model.preprocessing = Preprocessing(
+        own.crop_size * 2, own.resize_size[0], own.mean, own.std, own.interpolation.value
+    )
+    return model
+
+
+def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
+    if importlib.util.find_spec("transformers") is None:
+        raise ModelError(f"{name} needs the package transformers. Install it with pip.")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    head = (
+        {"num_labels": classes["num_classes"], "ignore_mismatched_sizes": True} if classes else {}
+    )
+    model: Any = transformers.AutoModelForImageClassification.from_pretrained(
+        name, trust_remote_code=False, use_safetensors=True, **head
+    )
+    own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    size = {key: value for key, value in dict(own.size).items() if value}
+    resize: Any = size.get("shortest_edge") or (size["height"], size["width"])
+    final = resize if isinstance(resize, tuple) else (resize, resize)
+    if getattr(own, "do_center_crop", False):
+        final = (own.crop_size["height"], own.crop_size["width"])
+    elif getattr(own, "crop_pct", None) and isinstance(resize, int):
+        resize = int(resize / own.crop_pct) if resize < 384 else final
+    method = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}[int(own.resample)]
+    mean, std = (own.image_mean, own.image_std) if own.do_normalize else ([0] * 3, [1] * 3)
+    model.preprocessing = Preprocessing(final, resize, tuple(mean), tuple(std), method)
+    return model
+
+
+def _from_file(path: Path, function: str) -> nn.Module:
+    spec = importlib.util.spec_from_file_location(f"_pcx_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ModelError(f"There is no file {path}. {_FORMS}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as when the file is run, so it finds its neighbours
+    try:
+        spec.loader.exec_module(module)
+        model = getattr(module, function)()
+    except Exception as error:
+        raise ModelError(
+            f"Calling {function}() from {path} failed with {type(error).__name__}: {error}. It "
+            "must take no arguments and return an nn.Module."
+        ) from error
+    finally:
+        sys.path.remove(str(path.parent))
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{function}() must return an nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise ModelError(f"There is no weights file {path}. Check the path.")
+    remedy = "Save them with torch.save(model.state_dict(), path)."
+    try:
+        state: Any = (
+            load_file(path)
+            if path.suffix.lower() == ".safetensors"
+            else torch.load(path, map_location="cpu", weights_only=True)
+        )
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        KeyError,
+        SafetensorError,
+    ) as error:
+        raise ModelError(
+            f"{path} is damaged, or holds objects whose loading could run code. pcx reads only "
+            f"plain weights. {remedy}"
+        ) from error
+    for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise ModelError(f"{path} does not hold a model's weights. {remedy}")
+    for wrapper in ("module.", "_orig_mod."):
+        if all(key.startswith(wrapper) for key in state):
+            state = {key.removeprefix(wrapper): value for key, value in state.items()}
+    return dict(state)

@@ -1,0 +1,1 @@
+"""Mixtures, the choice of their size, and calibration. Arrays in, arrays out."""

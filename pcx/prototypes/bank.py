@@ -1,0 +1,62 @@
+"""The prototypes of all classes, and how well a vector fits those of its class."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from pcx.prototypes.calibration import Scale, measures_of, outlier_scores
+from pcx.prototypes.mixture import PrototypeMixture
+
+NO_PROTOTYPE = -1
+
+
+class Match(NamedTuple):
+    """For each sample: its prototype, the squared distance to it, and its class's likelihood."""
+
+    prototype: np.ndarray
+    distance: np.ndarray
+    log_likelihood: np.ndarray
+
+    @classmethod
+    def none(cls, count: int) -> Self:
+        return cls(np.full(count, NO_PROTOTYPE), np.full(count, np.nan), np.full(count, -np.inf))
+
+    def fill(self, rows: np.ndarray, mixture: PrototypeMixture, vectors: np.ndarray) -> None:
+        distances, densities = mixture.measure(vectors)
+        self.prototype[rows] = nearest = densities.argmax(1)  # mixture weights play no part
+        self.distance[rows] = distances[np.arange(len(vectors)), nearest]
+        self.log_likelihood[rows] = mixture.combine(densities)[0]
+
+
+def by_class(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each label that occurs, with its positions."""
+    order = np.argsort(labels, kind="stable")
+    present, starts = np.unique(labels[order], return_index=True)
+    return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+@dataclass
+class PrototypeBank:
+    mixtures: dict[int, PrototypeMixture]
+    scale: Scale
+
+    def match(self, labels: np.ndarray, vectors: np.ndarray) -> Match:
+        match = Match.none(len(labels))
+        for label, rows in by_class(labels):
+            if label in self.mixtures:
+                match.fill(rows, self.mixtures[label], vectors[rows])
+        return match
+
+    def scores(self, labels: np.ndarray, distances: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        return outlier_scores(self.scale.standardise(labels, measures_of(distances, totals)))
+
+    def state(self) -> dict[str, Any]:
+        classes = {str(label): mixture.state() for label, mixture in self.mixtures.items()}
+        return {"classes": classes, "scale": self.scale._asdict()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        mixtures = {int(k): PrototypeMixture.from_state(v) for k, v in state["classes"].items()}
+        return cls(dict(sorted(mixtures.items())), Scale(**state["scale"]))

@@ -1,0 +1,71 @@
+"""One class's mixture, and scores for its samples from mixtures that have not seen them."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from pcx.prototypes.bank import Match
+from pcx.prototypes.mixture import PrototypeMixture
+from pcx.prototypes.selection import choose_groups, count_distinct
+
+FEW_SAMPLES = 5  # a class with fewer borrows its spread from the other classes
+_SAMPLES_EACH = 3  # the fewest samples, on average, behind a prototype that was asked for
+
+
+class Recipe(NamedTuple):
+    """How to fit one class. `prototypes` None chooses the number of prototypes."""
+
+    prototypes: int | None
+    covariance_type: str
+    reg_covar: float | str
+    seed: int
+
+
+def fit_class(
+    recipe: Recipe, vectors: np.ndarray, queries: np.ndarray, members: np.ndarray
+) -> tuple[PrototypeMixture, Match]:
+    """Fit `vectors`, and match each query to a mixture that was fitted without its sample.
+
+    `members` gives each query's row in `vectors`, or -1 if its sample is not among them.
+    Prototypes are numbered from the most to the least common.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        start = choose_groups(vectors, recipe.seed) if recipe.prototypes is None else None
+        mixture = _by_weight(_fit(recipe, vectors, start))
+        match = Match.none(len(queries))
+        if (others := np.flatnonzero(members < 0)).size:
+            match.fill(others, mixture, queries[others])
+        # Large classes lose little by leaving out more at a time.
+        folds = 10 if len(vectors) < 300 else 5
+        fold = np.random.default_rng(recipe.seed).permutation(len(vectors)) % folds
+        for number in range(folds):
+            rows, kept = np.flatnonzero((members >= 0) & (fold[members] == number)), fold != number
+            if rows.size and kept.any():
+                rest = _fit(recipe, vectors[kept], None if start is None else start[kept])
+                match.fill(rows, rest, queries[rows])
+    return mixture, match
+
+
+def _fit(recipe: Recipe, vectors: np.ndarray, start: np.ndarray | None) -> PrototypeMixture:
+    if start is not None:
+        groups, start = np.unique(start, return_inverse=True)
+        count = len(groups)
+    else:
+        count = max(1, min(recipe.prototypes or 1, count_distinct(vectors) // _SAMPLES_EACH))
+    # Under the default ridge the groups are kept as found: EM in the full space hardly moves them.
+    steps = 0 if recipe.reg_covar == "auto" else 100
+    mixture = PrototypeMixture(
+        count, recipe.covariance_type, recipe.reg_covar, recipe.seed, max_iter=steps
+    )
+    return mixture.fit(vectors, start=start)
+
+
+def _by_weight(mixture: PrototypeMixture) -> PrototypeMixture:
+    order = np.argsort(-mixture.weights_, kind="stable")
+    mixture.weights_, mixture.means_ = mixture.weights_[order], mixture.means_[order]
+    if mixture.covariance_type != "tied":
+        mixture.precision_factors_ = [mixture.precision_factors_[k] for k in order]
+    return mixture

@@ -1,0 +1,1 @@
+"""Model in, relevance out. The only package that touches hooks and zennit."""

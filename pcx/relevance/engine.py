@@ -1,0 +1,174 @@
+"""Concept vectors for batches of inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from zennit.core import Composite
+
+from pcx.data.batches import Inputs, main_input, map_tensors
+from pcx.errors import DataError, ModelError, PCXError
+from pcx.relevance import graph
+from pcx.relevance.composites import ACTIVATION_SCORES
+from pcx.relevance.layers import Layer, Layers
+from pcx.relevance.network import Network, Trace
+from pcx.relevance.private import device_of, own_torch_state, private_copy
+from pcx.relevance.redirect import nonzero
+from pcx.relevance.signature import parts_of
+
+PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
+MAX_CONCEPTS = 65_536
+
+
+class Concepts(NamedTuple):
+    """One layer's scores for a batch."""
+
+    vectors: Tensor  # (samples, concepts); L1-normalised, except for activation scores
+    totals: Tensor  # (samples,) signed sum before normalising
+    maps: Tensor  # (samples, concepts, positions)
+
+
+class Engine:
+    """A model's private copy, surveyed and checked on a real batch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Inputs,
+        composite: str | Composite = "epsilon",
+        *,
+        device: str | torch.device | None = None,
+        precision: str = "float32",
+        output: int | str | None = None,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise ModelError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
+        self.dtype = PRECISIONS[precision]
+        with torch.inference_mode(False):
+            private = private_copy(model, device)
+        self.device = device_of(private)
+        with own_torch_state(self.device):
+            self.network = Network(private, composite, output)
+            self.composite = self.network.rules.name
+            # Two samples tell the batch axis from an axis of length one.
+            pair = map_tensors(example, lambda x: x[[0, -1]] if x.ndim else x)
+            expected = self._run_as_written(pair)
+            trace = self.network.forward(pair, None, to_input=True)
+            self._require_same_logits(trace, expected)
+            self.layers = Layers(self.network, trace)
+            self.n_outputs = trace.logits.shape[1]
+        self._expected = pair, expected
+
+    def _run_as_written(self, pair: Inputs) -> object:
+        try:
+            return self.network.plain_output(pair)
+        except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+            x = main_input(pair)
+            raise DataError(
+                f"The model fails on a batch of shape {tuple(x.shape)} ({x.dtype}): {error}\n"
+                "Check that the inputs have a batch axis and the model's preprocessing."
+            ) from error
+
+    def _require_same_logits(self, trace: Trace, output: object) -> None:
+        assert self.network.output is not None
+        expected = parts_of(output)[self.network.output]
+        if not expected.isfinite().all():
+            raise ModelError("The model's output is NaN or infinite. Check weights and inputs.")
+        error = float((trace.returned.detach() - expected).abs().max())
+        if not error <= 1e-3 * float(expected.abs().max()) + 1e-6:
+            raise ModelError(
+                f"Two runs of the model on one batch differ by {error:.3g}. It must be "
+                "deterministic in eval mode: look for noise, or for F.dropout without "
+                "training=self.training."
+            )
+
+    def select(
+        self, names: Sequence[str | None], axes: int | Mapping[str, int] | None = None
+    ) -> list[Layer]:
+        """Find layers by name, and check that recording them leaves the logits as they are."""
+        layers = [
+            self.layers.find(name, axes.get(name or "") if isinstance(axes, Mapping) else axes)
+            for name in names
+        ]
+        for layer in layers:
+            if layer.concepts > MAX_CONCEPTS:
+                raise ModelError(
+                    f"{layer.name!r} has {layer.concepts:,} concepts; the limit is "
+                    f"{MAX_CONCEPTS:,}. Choose a layer before the flattening."
+                )
+            weight = getattr(self.network.modules[layer.site.module], "weight", None)
+            if self.composite in (*ACTIVATION_SCORES, "input_x_gradient") and weight is not None:
+                self.network.folds.keep_apart(weight)  # these scores read the layer's own output
+        pair, expected = self._expected
+        with own_torch_state(self.device):
+            self._require_same_logits(
+                self.network.forward(pair, [x.site for x in layers]), expected
+            )
+        return layers
+
+    def forward(self, inputs: Inputs, layers: Sequence[Layer], to_input: bool = False) -> Trace:
+        """Call this, and use its result, inside `own_torch_state`."""
+        dtype = None if to_input else self.dtype
+        try:
+            trace = self.network.forward(
+                inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype
+            )
+        except PCXError:
+            raise
+        except (RuntimeError, TypeError, IndexError, AssertionError):
+            self._run_as_written(inputs)  # blames the input where the model itself refuses it
+            raise
+        for layer in layers:
+            calls = self.layers.calls[layer.site.module]
+            if trace.calls[layer.site.module] != calls and "@" not in layer.name:
+                ran = trace.calls[layer.site.module]
+                raise ModelError(
+                    f"{layer.name!r} runs {ran} times for some inputs and {calls} for others. "
+                    "Choose a layer that runs once for every input."
+                )
+            if layer.site not in trace.recorded:
+                raise ModelError(f"{layer.name!r} does not run for every input. Choose another.")
+        if self.network.rules.is_lrp and trace.logits.grad_fn is not None:
+            graph.require_rules(trace.logits.grad_fn)
+        return trace
+
+    def start(self, logits: Tensor, selected: Tensor) -> Tensor:
+        """The signal that begins a backward pass, so that the relevance equals the logit."""
+        return selected if self.network.rules.is_lrp else selected * logits.detach()
+
+    def read(self, activation: Tensor, signal: Tensor) -> Tensor:
+        """Relevance, from a tensor and the backward signal that arrived at it."""
+        rules = self.network.rules
+        if rules.keep_zeros:
+            return nonzero(activation).float() * signal
+        if rules.is_lrp or rules.name == "input_x_gradient":
+            return activation.detach().float() * signal
+        return signal.float()
+
+    def concepts(self, trace: Trace, layers: Sequence[Layer], outputs: Tensor) -> list[Concepts]:
+        """Each layer's concept scores for the model outputs `outputs`, one for each sample."""
+        activations = [trace.recorded[layer.site] for layer in layers]
+        if self.composite in ACTIVATION_SCORES:
+            pool = torch.amax if self.composite == "max_activation" else torch.mean
+            maps = [x.flat(a.detach().float()) for x, a in zip(layers, activations, strict=True)]
+            return [Concepts(pool(m, 2), pool(m, 2).sum(1), m) for m in maps]
+        selected = nn.functional.one_hot(outputs, self.n_outputs).to(trace.logits)
+        signals = torch.autograd.grad(
+            trace.logits,
+            activations,
+            self.start(trace.logits, selected),
+            retain_graph=True,
+            materialize_grads=True,
+        )
+        results = []
+        for layer, activation, signal in zip(layers, activations, signals, strict=True):
+            relevance = layer.flat(self.read(activation, signal))
+            sums = relevance.sum(2)
+            results.append(Concepts(normalise(sums), sums.sum(1), relevance))
+        return results
+
+
+def normalise(sums: Tensor) -> Tensor:
+    """Each row as shares whose absolute values add up to one. A row of zeros stays zero."""
+    return sums / sums.abs().sum(-1, keepdim=True).clamp_min(torch.finfo(sums.dtype).tiny)

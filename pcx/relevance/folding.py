@@ -1,0 +1,108 @@
+"""Folding BatchNorm into the layer before it, by data flow.
+
+A pass that sees BatchNorm read a layer's raw output proposes the fold. Later passes use it, and
+withdraw it as soon as anything else reads that output, so control flow cannot make it wrong.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pcx.errors import ModelError
+from pcx.relevance.operations import Call
+from pcx.relevance.roles import role_of
+
+
+class FoldsChanged(Exception):  # noqa: N818
+    """The pass must start again, since the set of folds has changed."""
+
+
+class Fold(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    layer_bias: Tensor | None
+    running_mean: Tensor
+
+
+class Folds:
+    def __init__(self) -> None:
+        self._active: dict[Tensor, Fold] = {}
+        self._proposed: dict[Tensor, Fold] = {}
+        self._refused: set[Tensor] = set()
+        self._tuned: dict[torch.dtype | None, dict[Tensor, Tensor]] = defaultdict(dict)
+
+    def apply(self, call: Call, dtype: torch.dtype | None) -> Call:
+        """A layer's call with folded, channels-last weights, of number type `dtype` if given."""
+        weight = call.get(1, "weight")
+        if not isinstance(weight, nn.Parameter):
+            return call
+        if fold := self._active.get(weight):
+            if call.get(2, "bias") is not fold.layer_bias:
+                self._withdraw(weight)
+            weight, call = fold.weight, call.set(2, "bias", fold.bias)
+        tuned = self._tuned[dtype]
+        if weight not in tuned:
+            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+            tuned[weight] = weight.to(dtype or weight.dtype, memory_format=layout)
+        return call.set(1, "weight", tuned[weight])
+
+    def absorbs(self, norm: Call, layer: Call | None) -> bool:
+        """Whether this BatchNorm is already part of its input. `layer` is the latest such call."""
+        role, mean = role_of(norm.input), norm.get(1, "running_mean")
+        if norm.get(5, "training", False) or mean is None:
+            raise ModelError(
+                "A BatchNorm layer uses the statistics of its batch, so a prediction depends on "
+                "the other samples. Give it running statistics (track_running_stats=True)."
+            )
+        if role is None or role.made_by is None:
+            return False
+        weight, bias = role.made_by
+        if fold := self._active.get(weight):
+            if fold.running_mean is not mean:
+                self._withdraw(weight)
+            return True
+        constant = isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)
+        channels_first = weight.ndim > 2 or norm.input.ndim == 2
+        if layer and constant and channels_first and weight not in self._refused:
+            self._proposed[weight] = _fold(layer, norm)
+        return False
+
+    def note_reader(self, tensor: Tensor) -> None:
+        """Something other than a BatchNorm has read `tensor`."""
+        role = role_of(tensor)
+        if role and role.made_by and role.made_by[0] in self._active:
+            self._withdraw(role.made_by[0])
+
+    def keep_apart(self, weight: Tensor) -> None:
+        self._refused.add(weight)
+        self._active.pop(weight, None)
+
+    def finish_pass(self) -> bool:
+        """Put the proposed folds to use, and say whether there were any."""
+        proposed, self._proposed = self._proposed, {}
+        self._active.update(proposed)
+        if proposed:
+            self._tuned.clear()
+        return bool(proposed)
+
+    def _withdraw(self, weight: Tensor) -> None:
+        self.keep_apart(weight)
+        self._proposed = {}
+        raise FoldsChanged
+
+
+def _fold(layer: Call, norm: Call) -> Fold:
+    weight, bias = layer.get(1, "weight"), layer.get(2, "bias")
+    mean, variance = norm.get(1, "running_mean"), norm.get(2, "running_var")
+    gain, shift = norm.get(3, "weight"), norm.get(4, "bias")
+    scale = (variance + norm.get(7, "eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
+    spatial = (1,) * (weight.ndim - 2)
+    if "transpose" in layer.function.__name__:  # weights are (in, out / groups, ...)
+        groups = len(scale) // weight.shape[1]
+        per_weight = scale.view(groups, -1, *spatial).repeat_interleave(len(weight) // groups, 0)
+    else:
+        per_weight = scale.view(-1, 1, *spatial)
+    folded_bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
+    return Fold(weight * per_weight, folded_bias, bias, mean)

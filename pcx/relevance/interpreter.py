@@ -1,0 +1,213 @@
+"""Sees every torch function that a forward pass calls, and gives each its rule."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pcx.relevance import operations
+from pcx.relevance.composites import SITES, WEIGHTED, RuleBook
+from pcx.relevance.folding import Folds
+from pcx.relevance.operations import GATES, RULES, Call
+from pcx.relevance.roles import (
+    Gate,
+    Role,
+    assign,
+    follow_axis,
+    gate_of,
+    is_data,
+    is_tracked,
+    role_of,
+    tensors_in,
+)
+from pcx.relevance.saved import SavedTensors
+from pcx.relevance.zennit_rules import CallModule, apply_rule
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
+_SQUASHING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid"})
+_SHAPE_FROM_OTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_TRANSPOSES = (Tensor.T, Tensor.mT)  # the only attributes that hand data on
+_CHANNELS_LAST = frozenset({"linear", "embedding"})
+
+
+@cache
+def _parse(name: str) -> tuple[str, bool]:
+    """An operation's plain name, and whether this spelling of it works in place."""
+    plain = name.strip("_").removeprefix("special_")
+    if name.startswith("__") and plain[1:] in {*_ARITHMETIC, "matmul"}:
+        return plain[1:] if plain[0] == "i" or plain == "rmul" else plain, plain[0] == "i"
+    return plain, plain == "setitem" or (name.endswith("_") and not name.endswith("__"))
+
+
+class Interpreter(TorchFunctionMode):
+    """The state of one forward pass."""
+
+    def __init__(
+        self, rules: RuleBook, folds: Folds, dtype: torch.dtype | None, to_input: bool
+    ) -> None:
+        super().__init__()
+        self.rules, self.folds, self.dtype, self.to_input = rules, folds, dtype, to_input
+        self.saved = SavedTensors()
+        self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
+        self.paused = False
+        self.layers_run = 0
+        self.embedded: Tensor | None = None  # where the relevance of token inputs is read
+        self.squashed: list[tuple[Tensor, Tensor]] = []  # before and after a softmax or sigmoid
+        self._layer_calls: dict[Tensor, Call] = {}
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        was, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = was
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, in_place = _parse(function.__name__)
+        if self.paused or name in ("size", "dim"):
+            return function(*args, **kwargs)
+        if name == "get" and function.__self__ not in _TRANSPOSES:  # type: ignore[attr-defined]
+            return function(*args, **kwargs)
+        if name == "set_grad_enabled" and torch.is_grad_enabled():
+            return None  # a backbone frozen with no_grad still carries relevance
+        read = tensors_in(args[:1] if name in _SHAPE_FROM_OTHER else (*args, *kwargs.values()))
+        data = [tensor for tensor in read if is_data(tensor)]
+        if not data or name.endswith("_like") or name.startswith("new_"):
+            return function(*args, **kwargs)
+        call = Call(function, args, kwargs, self.rules.keep_zeros)
+        in_place = in_place or kwargs.get("inplace", False)
+        if in_place:
+            self.saved.protect(read[0])
+        role = self._role(name, call, data)
+        output = self._run(name, call, data, in_place)
+        self._describe(name, data, read[0] if name == "setitem" else output, role, in_place)
+        return output
+
+    def _run(self, name: str, call: Call, data: list[Tensor], in_place: bool) -> Any:
+        if name in WEIGHTED:
+            self.layers_run += 1
+            self._layer_calls[call.get(1, "weight")] = call.set(0, "input", None)
+            call = self.folds.apply(call, self.dtype)
+        elif name == "batch_norm":
+            made_by = (role_of(call.input) or Role()).made_by
+            if self.folds.absorbs(call, made_by and self._layer_calls[made_by[0]]):
+                # A new object, so that a later reader of the raw output is still noticed.
+                return call.input.clone() if call.input.requires_grad else call.input.detach()
+        elif name == "embedding" and self.to_input and self.embedded is None:
+            self.embedded = call.run().requires_grad_()
+            return self.embedded.clone()
+        elif name in ("view", "view_as") and not call.input.is_contiguous():
+            return _view(call)
+
+        rule = self._rule(name, call, data)
+        squashes = name in _SQUASHING and call.input.squeeze().ndim <= 2
+        # In place on a view, autograd would hide the operation from the check for missing rules.
+        hidden = in_place and is_tracked(call.input) and call.input._base is not None
+        if rule is None and not squashes and (not hidden or name in ("setitem", "copy")):
+            return call.run()
+        target = call.input
+        if in_place:
+            call = _out_of_place(call)
+        output = (rule or Call.run)(call)
+        if squashes:
+            self.squashed.append((call.input, output))
+        return target.copy_(output) if in_place else output
+
+    def _rule(self, name: str, call: Call, data: list[Tensor]) -> operations.Rule | None:
+        tracked = any(tensor.requires_grad for tensor in data)
+        if name in SITES and self.rules.composite is not None:
+            weight = call.get(1, "weight") if name in WEIGHTED else None
+            key = weight if isinstance(weight, nn.Parameter) else self.running[-1]
+            hook, owner = self.rules.for_site(name, key, *self.running[-1])
+            if hook is not None and is_tracked(call.input) and len(data) == 1:
+                position = {"relu": None, "batch_norm": 3}.get(name, 1)
+                return lambda call: self._with_hook(hook, call, owner, position)
+        if not (tracked and self.rules.is_lrp):
+            return None
+        # Arithmetic before the first layer is preprocessing, which must not absorb relevance.
+        preprocessing = name in _ARITHMETIC and not self.layers_run and self.embedded is None
+        if preprocessing and len(data) == 1 and data[0] is call.input:
+            return _preprocess
+        if self.rules.keep_zeros and name in ("relu", "leaky_relu"):
+            return operations.elementwise
+        return RULES.get(name)
+
+    def _with_hook(self, hook: Any, call: Call, owner: nn.Module, position: int | None) -> Tensor:
+        x, y = call.input, call.constant(0, "input").run()
+        return apply_rule(hook, CallModule(call, owner, position), x, y, self.rules.is_lrp)
+
+    def _role(self, name: str, call: Call, data: list[Tensor]) -> Role | None:
+        if name == "detach":
+            return None
+        if name in WEIGHTED:
+            return Role(made_by=(call.get(1, "weight"), call.get(2, "bias")))
+        if name == "pow" and isinstance(power := call.get(1, "exponent"), int | float):
+            return Role(Gate.YES if power < 0 else Gate.NO)
+        if name in GATES:
+            return Role(GATES[name])
+        # Reshaping or rescaling a gate leaves it a gate; mixing it with other values does not.
+        mixes = name in ("relu", "mean", "sum") or "norm" in name or "pool" in name
+        if name in ("div", "truediv") and len(data) == 2:
+            return Role(gate_of(data[0]))
+        return Role(gate_of(data[0]) if len(data) == 1 and not mixes else Gate.NO)
+
+    def _describe(
+        self, name: str, data: list[Tensor], output: Any, role: Role | None, in_place: bool
+    ) -> None:
+        """Give the outputs their role."""
+        outputs = tensors_in([output])
+        if not outputs or (output is data[0] and not in_place):
+            return
+        if name != "batch_norm":
+            for tensor in data:
+                self.folds.note_reader(tensor)
+        source = max(data, key=Tensor.numel) if self.to_input else None
+        for tensor in outputs:
+            if role is not None and source is not None:
+                if name in WEIGHTED or name in _CHANNELS_LAST:
+                    axis: int | None = tensor.ndim - 1 if name in _CHANNELS_LAST else 1
+                else:
+                    axis = follow_axis(name, source, (role_of(source) or Role()).axis, tensor)
+                role = role._replace(axis=axis)
+            assign(tensor, None if tensor.dtype == torch.bool else role)
+            if in_place and tensor._base is not None and not is_data(tensor._base):
+                assign(tensor._base, Role())
+
+
+def _out_of_place(call: Call) -> Call:
+    """An in-place call, changed to leave its input alone so that a rule can still read it."""
+
+    def function(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return call.function(x.clone(), *args, **kwargs)
+
+    function.__name__ = call.function.__name__
+    x = assign(call.input.clone(), role_of(call.input))
+    return replace(call, function=function).set(0, "input", x)
+
+
+def _preprocess(call: Call) -> Tensor:
+    y = call.run()
+    if y.shape != call.input.shape:
+        return y
+    return operations.pass_relevance(call.input, y, keep_zeros=True)
+
+
+def _view(call: Call) -> Tensor:
+    """Models written for contiguous tensors must also run on channels-last ones."""
+    try:
+        return call.run()
+    except RuntimeError:
+        return call.set(0, "input", call.input.contiguous()).run()

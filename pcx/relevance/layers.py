@@ -1,0 +1,173 @@
+"""The layers of a model: which can be recorded, where their concepts lie, and the default one."""
+
+import difflib
+import math
+import re
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from pcx.errors import ModelError
+from pcx.relevance import graph
+from pcx.relevance.network import Network, Site, Trace
+from pcx.relevance.roles import Role, role_of
+
+_NAME = re.compile(r"(?P<module>.*?)(@(?P<call>\d+))?(\[(?P<part>\w+)\])?")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    site: Site
+    shape: tuple[int, ...]  # with the batch axis
+    batch_axis: int | None
+    axis: int | None  # of the concepts
+    reached: bool  # whether the logits depend on it
+    bypassed: bool  # whether some path from the input to the logits avoids it
+
+    @property
+    def usable(self) -> bool:
+        return self.reached and self.batch_axis is not None and len(self.shape) > 1
+
+    @property
+    def concepts(self) -> int:
+        assert self.axis is not None
+        return self.shape[self.axis]
+
+    def concepts_first(self, tensor: Tensor) -> Tensor:
+        """A view of this layer's tensor as `(samples, concepts, *positions)`."""
+        assert self.batch_axis is not None and self.axis is not None
+        return tensor.movedim((self.batch_axis, self.axis), (0, 1))
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """This layer's tensor as `(samples, concepts, positions)`."""
+        return self.concepts_first(tensor).unsqueeze(-1).flatten(2)
+
+
+class Layers:
+    """Every module output of one recorded pass, in running order."""
+
+    def __init__(self, network: Network, trace: Trace) -> None:
+        self._modules, self.calls = network.modules, trace.calls
+        self._aliases = dict(network.model.named_modules(remove_duplicate=False))
+        top, bottom = trace.logits.grad_fn, _node(trace.source)
+        reached = graph.below(top) if top else {}
+        main_path = graph.on_every_path(top, bottom) if top and bottom else set()
+        self._parts: dict[tuple[str, int], list[Site]] = {}
+        for site in trace.recorded:
+            self._parts.setdefault(site[:2], []).append(site)
+        self.all: dict[Site, Layer] = {}
+        for site, tensor in trace.recorded.items():
+            shape, node = tuple(tensor.shape), _node(tensor)
+            batch_axis = next((i for i, n in enumerate(shape[:2]) if n == len(trace.logits)), None)
+            axis = 1 if tensor.ndim == 2 else (role_of(tensor) or Role()).axis
+            self.all[site] = Layer(
+                self._name(site), site, shape, batch_axis, None if axis == batch_axis else axis,
+                reached=node in reached, bypassed=node not in main_path,
+            )  # fmt: skip
+        self._same_as = trace.same_as
+        self._hidden = {s for s, count in trace.layers_before.items() if count < trace.layers_run}
+
+    def _name(self, site: Site) -> str:
+        call = f"@{site.call}" if self.calls[site.module] > 1 else ""
+        return site.module + call + (f"[{site.part}]" if len(self._parts[site[:2]]) > 1 else "")
+
+    def usable(self) -> list[Layer]:
+        return [layer for layer in self.all.values() if layer.usable and layer.axis is not None]
+
+    def default(self) -> Layer:
+        """The last feature map that all paths cross; without feature maps, the last hidden layer.
+
+        Of several modules that return it, the outermost is named. Trailing modules without
+        weights (activation, pooling) are left out, which gives `features.28` for VGG-16.
+        """
+        hidden = [layer for layer in self.usable() if layer.site in self._hidden]
+        if not hidden:
+            raise ModelError(
+                "No module of this model returns a hidden layer that the logits depend on. "
+                "Wrap the layer to explain in a module, such as nn.Identity(), and name it."
+            )
+        order = {site: i for i, site in enumerate(self.all)}
+
+        def merit(layer: Layer) -> tuple[int, ...]:
+            is_map = math.prod(layer.shape) > layer.concepts * layer.shape[layer.batch_axis or 0]
+            weighted = _ends_in_weights(self._modules[layer.site.module])
+            first = self._same_as[layer.site]
+            plain = layer.name == layer.site.module
+            return not layer.bypassed, is_map, weighted, order[first], plain, order[layer.site]
+
+        return max(hidden, key=merit)
+
+    def find(self, name: str | None, axis: int | None = None) -> Layer:
+        """The layer called `name`, `name@call` or `name[part]`; None gives the default."""
+        layer = self.default() if name is None else self.all[self._site(name)]
+        if not layer.reached:
+            raise ModelError(
+                f"No relevance reaches {name!r}: it is detached, feeds only a gate or attention "
+                "weights, or the logits do not use it. pcx.check lists the usable layers."
+            )
+        if not layer.usable:
+            raise ModelError(
+                f"{name!r} returns the shape {layer.shape}, which lacks an axis of samples or "
+                "of concepts. pcx.check lists the usable layers."
+            )
+        if axis is not None:
+            ndim = len(layer.shape)
+            if not -ndim <= axis < ndim or axis % ndim == layer.batch_axis:
+                raise ModelError(f"concept_axis={axis} does not fit the shape {layer.shape}.")
+            layer = replace(layer, axis=axis % ndim)
+        if layer.axis is None:
+            raise ModelError(
+                f"It is unclear which axis of {name!r} {layer.shape} holds the concepts. "
+                "Name it, as in concept_axis=-1."
+            )
+        return layer
+
+    def _site(self, name: str) -> Site:
+        match = _NAME.fullmatch(name) if isinstance(name, str) else None
+        if match is None:
+            raise ModelError(f"Give the layer's name in named_modules(), not {type(name)}.")
+        module = self._module_name(match["module"])
+        calls, call = self.calls[module], int(match["call"] or 0)
+        if calls == 0:
+            raise ModelError(
+                f"The module {module!r} never runs on this input, so it cannot be recorded. "
+                "pcx.check lists the usable layers."
+            )
+        if call >= calls or (calls > 1 and match["call"] is None):
+            raise ModelError(
+                f"The module {module!r} runs {calls} times in one pass. Pick a call, "
+                f"from '{module}@0' to '{module}@{calls - 1}'."
+            )
+        sites = self._parts.get((module, call), [])
+        if not sites:
+            raise ModelError(f"{module!r} returns no floating-point tensor made from the input.")
+        if match["part"] is not None:
+            chosen = [site for site in sites if str(site.part) == match["part"]]
+        else:
+            reached = [site for site in sites if self.all[site].reached] or sites
+            chosen = [s for s in reached if self.all[s].shape == self.all[reached[0]].shape]
+        if len(chosen) != 1:
+            options = " or ".join(repr(self.all[site].name) for site in sites)
+            raise ModelError(f"{module!r} returns {len(sites)} tensors. Select {options}.")
+        return chosen[0]
+
+    def _module_name(self, name: str) -> str:
+        bare = name.replace("_orig_mod.", "")
+        for spelling in (name, bare, bare.removeprefix("module.")):
+            if spelling and spelling in self._aliases:  # a shared module has several names
+                return next(n for n, m in self._modules.items() if m is self._aliases[spelling])
+        close = difflib.get_close_matches(name, list(self._modules), cutoff=0.5)
+        hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise ModelError(f"The model has no layer {name!r}.{hint} pcx.check lists all layers.")
+
+
+def _node(tensor: Tensor) -> torch.autograd.graph.Node | None:
+    return torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
+
+
+def _ends_in_weights(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential) and len(module):
+        module = module[-1]
+    return next(module.parameters(), None) is not None

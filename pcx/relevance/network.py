@@ -1,0 +1,198 @@
+"""One forward pass of the private model, ready for any number of backward passes."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from zennit.core import Composite
+
+from pcx.data.batches import Inputs, main_input, map_tensors
+from pcx.errors import ModelError
+from pcx.relevance.composites import RuleBook
+from pcx.relevance.folding import Folds, FoldsChanged
+from pcx.relevance.interpreter import Interpreter
+from pcx.relevance.private import device_of
+from pcx.relevance.roles import Role, assign, is_data, is_tracked, role_of
+from pcx.relevance.signature import call_model, class_scores, parts_of, select_logits
+from pcx.relevance.zennit_rules import apply_rule
+
+
+class Site(NamedTuple):
+    """One tensor that a module returns."""
+
+    module: str
+    call: int = 0
+    part: int | str = 0
+
+
+@dataclass
+class Trace:
+    """What a forward pass leaves behind. Its tensors are nodes of one autograd graph."""
+
+    returned: Tensor = field(init=False)  # the model's own output, perhaps after a softmax
+    logits: Tensor = field(init=False)
+    source: Tensor = field(init=False)  # the input, or for tokens their embeddings
+    recorded: dict[Site, Tensor] = field(default_factory=dict)
+    calls: Counter[str] = field(default_factory=Counter)
+    layers_before: dict[Site, int] = field(default_factory=dict)
+    same_as: dict[Site, Site] = field(default_factory=dict)  # where a tensor was first returned
+    layers_run: int = 0
+
+
+class Network:
+    """A private model under one composite."""
+
+    def __init__(
+        self, model: nn.Module, composite: str | Composite, output: int | str | None
+    ) -> None:
+        self.model, self.output = model, output
+        self.rules = RuleBook(composite, model)
+        self.modules = dict(model.named_modules())
+        self.folds = Folds()
+        self.device = device_of(model)
+        self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
+
+    def plain_output(self, inputs: Inputs) -> Any:
+        """What the model returns as written, with no folding and no rule."""
+        with torch.no_grad():
+            return call_model(self.model, map_tensors(inputs, partial(self._place, fast=False)))
+
+    def forward(
+        self,
+        inputs: Inputs,
+        sites: Iterable[Site] | None,
+        *,
+        to_input: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Trace:
+        """Run the model and record `sites` (None: all).
+
+        Gradients start at the earliest recorded site unless `to_input` is set; everything below
+        runs as plain inference. `dtype` is a lower precision to compute in.
+        """
+        wanted = None if sites is None else set(sites)
+        while True:
+            try:
+                return self._forward(inputs, wanted, to_input, dtype)
+            except FoldsChanged:
+                continue
+
+    def _forward(
+        self, inputs: Inputs, sites: set[Site] | None, to_input: bool, dtype: torch.dtype | None
+    ) -> Trace:
+        trace, mode = Trace(), Interpreter(self.rules, self.folds, dtype, to_input)
+        inputs = map_tensors(inputs, self._place)
+        main = trace.source = main_input(inputs)
+        if to_input and main.is_floating_point():
+            source, main = main.requires_grad_(), main.clone()
+            inputs = map_tensors(inputs, lambda x: main if x is source else x)
+        assign(main, Role(axis=1))
+        with ExitStack() as stack:
+            stack.callback(mode.saved.release)
+            if self.rules.watches_modules:
+                self._attach_rules(stack, mode)
+            seen: dict[Tensor, Site] = {}
+            for name in self.modules.keys() - {""} if sites is None else {s.module for s in sites}:
+                record = partial(_record, trace, mode, sites, seen, name)
+                stack.enter_context(self.modules[name].register_forward_hook(record))
+            lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+            with lowered, mode.saved.hooks(), mode:
+                output = call_model(self.model, inputs)
+        if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
+            raise FoldsChanged
+        self.output, scores = select_logits(output, self.output, len(main))
+        trace.returned, trace.logits = scores, class_scores(scores, mode.squashed)
+        trace.layers_run = mode.layers_run
+        if mode.embedded is not None:
+            trace.source = mode.embedded
+        return trace
+
+    def _place(self, x: Tensor, fast: bool = True) -> Tensor:
+        """A copy on the model's device, which the model is free to overwrite."""
+        images = fast and x.ndim == 4
+        return x.detach().to(
+            self.device,
+            self.dtype if x.is_floating_point() else x.dtype,
+            non_blocking=self.device.type == "cuda",
+            copy=True,
+            memory_format=torch.channels_last if images else torch.contiguous_format,
+        )
+
+    def _attach_rules(self, stack: ExitStack, mode: Interpreter) -> None:
+        """Tell the interpreter which module is running, and apply rules for whole modules."""
+        ruled: list[tuple[nn.Module, Any, Tensor]] = []
+
+        def enter(name: str, module: nn.Module, args: tuple[Any, ...]) -> Any:
+            if mode.paused:
+                return None
+            mode.running.append((name, module))
+            rule = self.rules.for_module(name, module)
+            if rule is None or not any(map(is_tracked, args)):
+                return None
+            if len(args) > 1:
+                raise ModelError(f"A rule acts on one input, but module {name!r} takes several.")
+            mode.paused = True
+            self.folds.note_reader(args[0])
+            ruled.append((module, rule, args[0]))
+            return args[0].detach().clone()
+
+        def leave(module: nn.Module, args: Any, output: Any) -> Any:
+            if ruled and ruled[-1][0] is module:
+                _, rule, x = ruled.pop()
+                output = apply_rule(rule, module, x, output, self.rules.is_lrp)
+                assign(output, Role(axis=(role_of(x) or Role()).axis))
+                mode.paused = False
+            if not mode.paused:
+                mode.running.pop()
+            return output
+
+        for name, module in self.modules.items():
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            stack.enter_context(module.register_forward_hook(leave))
+
+
+def _record(
+    trace: Trace,
+    mode: Interpreter,
+    sites: set[Site] | None,
+    seen: dict[Tensor, Site],
+    name: str,
+    module: nn.Module,
+    args: Any,
+    output: Any,
+) -> Any:
+    if mode.paused:
+        return None
+    call = trace.calls[name]
+    trace.calls[name] += 1
+    with mode.pause():
+        for part, tensor in parts_of(output).items():
+            site = Site(name, call, part)
+            if not (is_data(tensor) if sites is None else site in sites):
+                continue
+            # One copy stays as it is; the model goes on with another, perhaps in place.
+            kept = assign(tensor.clone().requires_grad_(), role_of(tensor))
+            handed_on = assign(kept.clone(), role_of(tensor))
+            trace.recorded[site], trace.layers_before[site] = kept, mode.layers_run
+            unchanged = tensor._version == 0 and tensor in seen
+            trace.same_as[site] = seen[handed_on] = seen[tensor] if unchanged else site
+            output = _with_part(output, part, handed_on)
+    return output
+
+
+def _with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return tensor
+    if hasattr(output, "_replace"):
+        return output._replace(**{str(part): tensor})
+    if isinstance(output, tuple | list):
+        return type(output)(tensor if i == part else item for i, item in enumerate(output))
+    output = copy.copy(output)
+    (output if isinstance(output, Mapping) else vars(output))[part] = tensor  # type: ignore[index]
+    return output

@@ -1,0 +1,208 @@
+"""Rules for the operations that are not linear, by the name of their torch function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from pcx.errors import ModelError
+from pcx.relevance.redirect import pass_relevance, redirect
+from pcx.relevance.roles import Gate, gate_of, is_data, is_tracked
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of a torch function."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    keep_zeros: bool = False  # whether zero activations may hold relevance
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def get(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def set(self, position: int, name: str, value: Any) -> "Call":
+        if position >= len(self.args):
+            return replace(self, kwargs={**self.kwargs, name: value})
+        return replace(self, args=(*self.args[:position], value, *self.args[position + 1 :]))
+
+    def constant(self, position: int, name: str) -> "Call":
+        """The same call, with no relevance for one argument."""
+        value = self.get(position, name)
+        return self.set(position, name, value.detach()) if is_tracked(value) else self
+
+    @property
+    def input(self) -> Any:
+        return self.get(0, "input")
+
+
+Rule = Callable[[Call], Any]
+
+
+def elementwise(call: Call) -> Tensor:
+    if not is_tracked(call.input):
+        return call.run()
+    return pass_relevance(call.input, call.constant(0, "input").run(), call.keep_zeros)
+
+
+def product(call: Call) -> Tensor:
+    """A gate gets no relevance; two factors of equal standing get half each."""
+    first, second = call.input, call.get(1, "other", call.kwargs.get("mat2"))
+    if not (is_data(first) and is_data(second)):
+        return call.run()
+    is_elementwise = "mul" in call.function.__name__ and "mat" not in call.function.__name__
+    gate = _find_gate(first, second, broadcast=is_elementwise)
+    if gate is None:
+        return _halved(call.run())
+    return call.constant(gate, ("input", "other")[gate]).run()
+
+
+def addcmul(call: Call) -> Tensor:
+    factors = Call(torch.mul, (call.get(1, "tensor1"), call.get(2, "tensor2")), {})
+    return torch.add(call.input, product(factors), alpha=call.kwargs.get("value", 1))
+
+
+def einsum(call: Call) -> Tensor:
+    equation, *operands = call.args
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = list(operands[0])
+    data = [i for i, operand in enumerate(operands) if is_data(operand)]
+    if len(data) < 2:
+        return call.run()
+    gate = _find_gate(*(operands[i] for i in data), broadcast=False) if len(data) == 2 else None
+    if gate is None:
+        return _halved(call.run(), len(data))
+    operands[data[gate]] = operands[data[gate]].detach()
+    return torch.einsum(equation, *operands)
+
+
+def _find_gate(*factors: Tensor, broadcast: bool) -> int | None:
+    standing = [
+        (gate_of(factor) == Gate.YES, -factor.numel() * broadcast, gate_of(factor))
+        for factor in factors
+    ]
+    return None if standing[0] == standing[1] else standing.index(max(standing))
+
+
+def _halved(y: Tensor, factors: int = 2) -> Tensor:
+    if not y.requires_grad:
+        return y
+    assert y.grad_fn is not None
+    y.grad_fn.metadata["shared"] = True  # tells the graph check that this product has its rule
+    return redirect(y, y, lambda gradient: gradient / factors)
+
+
+def quotient(call: Call) -> Tensor:
+    """A denominator only rescales the signal above it."""
+    return (call.constant(1, "other") if is_data(call.input) else call).run()
+
+
+def attention(call: Call) -> Any:
+    """CP-LRP: the attention weights are constants, and the values get all relevance."""
+    return call.constant(0, "query").constant(1, "key").run()
+
+
+def glu(call: Call) -> Tensor:
+    signal, gate = call.input.chunk(2, call.get(1, "dim", -1))
+    return signal * gate.detach().sigmoid()
+
+
+def layer_norm(call: Call) -> Tensor:
+    shape = call.get(1, "normalized_shape")
+    dims = tuple(range(-(1 if isinstance(shape, int) else len(shape)), 0))
+    y = _standardised(call.input, dims, call.get(4, "eps", 1e-5))
+    return _affine(y, call.get(2, "weight"), call.get(3, "bias"))
+
+
+def group_norm(call: Call) -> Tensor:
+    return _grouped(call, call.get(1, "num_groups"), 2, call.get(4, "eps", 1e-5))
+
+
+def instance_norm(call: Call) -> Tensor:
+    if not call.get(5, "use_input_stats", True):
+        return call.run()
+    return _grouped(call, call.input.shape[1], 3, call.get(7, "eps", 1e-5))
+
+
+def _grouped(call: Call, groups: int, weight_position: int, eps: float) -> Tensor:
+    x = call.input
+    y = _standardised(x.reshape(len(x), groups, -1), (-1,), eps).reshape(x.shape).movedim(1, -1)
+    weight, bias = call.get(weight_position, "weight"), call.get(weight_position + 1, "bias")
+    return _affine(y, weight, bias).movedim(-1, 1)
+
+
+def _standardised(x: Tensor, dims: tuple[int, ...], eps: float) -> Tensor:
+    """The deviation is a constant, which makes the normalisation a linear layer."""
+    centred = x - x.mean(dims, keepdim=True)
+    return centred * (centred.detach().square().mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _each(names: str, value: Any) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), value)
+
+
+GATES: dict[str, Gate] = {
+    **_each("sigmoid expit hardsigmoid softmax softmin exp rsqrt reciprocal", Gate.YES),
+    **_each("silu gelu mish tanh erf hardtanh relu6 clamp clip hardswish softplus", Gate.MAYBE),
+}
+
+RULES: dict[str, Rule] = {
+    **_each("silu gelu mish hardswish elu selu celu softplus softsign", elementwise),
+    **_each("sigmoid expit hardsigmoid log_sigmoid tanh hardtanh relu6 threshold", elementwise),
+    **_each("clamp clip clamp_min clamp_max hardshrink softshrink tanhshrink", elementwise),
+    **_each("rms_norm normalize local_response_norm", elementwise),
+    **_each("mul multiply matmul bmm mm", product),
+    **_each("div divide truediv true_divide", quotient),
+    **_each("scaled_dot_product_attention multi_head_attention_forward", attention),
+    "addcmul": addcmul,
+    "einsum": einsum,
+    "glu": glu,
+    "layer_norm": layer_norm,
+    "group_norm": group_norm,
+    "instance_norm": instance_norm,
+}
+
+# Rules for whole modules, and further autograd nodes whose own gradient is their rule.
+MODULE_RULES: set[type] = set()
+TRUSTED_NODES: set[str] = set()
+
+
+def register_rule(
+    operation: Callable[..., Any] | type | str, rule: Literal["pass", "linear"] = "pass"
+) -> None:
+    """Tell pcx how relevance flows through an operation that it does not know.
+
+    `operation` is a torch function, its name as an error gave it, or an `nn.Module` class.
+    `"pass"` hands each element's relevance to the same element of the input. `"linear"` declares
+    that the operation is linear in its input, so that its gradient is the epsilon rule.
+    """
+    name = operation if isinstance(operation, str) else operation.__name__
+    is_class = isinstance(operation, type)
+    is_module = isinstance(operation, type) and issubclass(operation, torch.nn.Module)
+    if rule == "linear" and not is_module:
+        TRUSTED_NODES.add(plain_name(name))
+    elif rule == "pass" and is_module:
+        MODULE_RULES.add(operation)  # type: ignore[arg-type]
+    elif rule == "pass" and not is_class:
+        RULES[name.strip("_")] = elementwise
+    else:
+        raise ModelError(
+            f"Cannot register {rule!r} for {name}. 'pass' takes a torch function or an nn.Module "
+            "class; 'linear' takes a torch function or an autograd.Function."
+        )
+
+
+def plain_name(name: str) -> str:
+    """One spelling for a function and its autograd node: max_pool2d and MaxPool2D."""
+    return name.replace("_", "").lower()

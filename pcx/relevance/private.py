@@ -1,0 +1,92 @@
+"""The private copy of a model that pcx works on, so the caller's object never changes."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from pcx.errors import ModelError
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Take off `DataParallel` and `torch.compile` wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Module:
+    """A frozen copy in evaluation mode, in at least single precision."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    model = unwrap(model)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ModelError("TorchScript hides its layers. Pass the nn.Module that was scripted.")
+    # deepcopy refuses tensors with a history, such as an activation kept as an attribute.
+    memo: dict[int, Any] = {
+        id(value): value.detach()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        private = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise ModelError(
+            f"pcx works on a copy of the model, but copy.deepcopy failed: {error} "
+            "Delete the attribute that cannot be copied."
+        ) from error
+    for module in list(private.modules()):
+        for name, child in module.named_children():
+            if unwrap(child) is not child:
+                setattr(module, name, unwrap(child))
+    if not any(weight.dtype == torch.float64 for weight in private.parameters()):
+        private.float()
+    private.eval().requires_grad_(False)
+    try:
+        return private.to(device if device is not None else device_of(model))
+    except (RuntimeError, AssertionError) as error:
+        raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(_tensors(model), torch.empty(0)).device
+
+
+def weights_digest(model: nn.Module) -> str:
+    """A checksum of all weights and floating-point buffers, whatever their device or layout."""
+    digest = xxhash.xxh3_128()
+    for tensor in unwrap(model).state_dict().values():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            digest.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def edit_marks(model: nn.Module) -> list[tuple[int, int]]:
+    """Values that change when weights are trained or loaded; far cheaper than a checksum."""
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in _tensors(model)]
+
+
+def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    return chain(model.parameters(), model.buffers())
+
+
+@contextmanager
+def own_torch_state(device: torch.device) -> Iterator[None]:
+    """Gradients on, autocast and TF32 off; the caller's settings come back afterwards."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            backends: Any = torch.backends
+            for backend in (backends.cuda.matmul, backends.cudnn.conv):
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        yield

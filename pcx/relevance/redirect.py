@@ -1,0 +1,45 @@
+"""The one trick of the engine: keep a forward value, and swap its gradient.
+
+Relevance is read as activation times this modified gradient. Linear operations then follow the
+epsilon rule by themselves, and only the others need code.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pullback = Callable[[Tensor], Tensor]
+
+# Stands in for an activation of exactly zero, which could not hold relevance otherwise.
+TINY = 2.0**-50
+
+
+class Redirect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, boxed: list[Tensor], pullback: Pullback) -> Tensor:
+        ctx.pullback = pullback
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return ctx.pullback(gradient), None, None
+
+
+def redirect(x: Tensor, y: Tensor, pullback: Pullback) -> Tensor:
+    """The value `y`, whose gradient reaches `x` through `pullback`."""
+    # Boxed, or autograd would treat the result as a view and forbid in-place use.
+    return Redirect.apply(x, [y.detach()], pullback)
+
+
+def nonzero(x: Tensor) -> Tensor:
+    x = x.detach()
+    return x.masked_fill(x == 0, TINY)
+
+
+def pass_relevance(x: Tensor, y: Tensor, keep_zeros: bool = False) -> Tensor:
+    """The pass rule: each element of `x` gets the relevance of the same element of `y`."""
+    ratio = nonzero(y) / nonzero(x) if keep_zeros else y.detach() / x.detach()
+    ratio.nan_to_num_(0.0, 0.0, 0.0)
+    return redirect(x, y, lambda gradient: gradient * ratio)

@@ -1,0 +1,92 @@
+"""Calling a model as it was written, and finding the logits in what it returns."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pcx.errors import ModelError
+from pcx.relevance import graph
+
+
+def call_model(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Any:
+    if isinstance(inputs, Tensor):
+        return model(inputs)
+    parameters = inspect.signature(model.forward).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return model(**inputs)
+    if named := {key: value for key, value in inputs.items() if key in parameters}:
+        return model(**named)
+    first = next(iter(parameters.values()))
+    tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+    wants_dict = first.name == "batch" or "dict" in str(first.annotation).lower()
+    return model(tensors[0] if len(tensors) == 1 and not wants_dict else inputs)
+
+
+def parts_of(output: Any) -> dict[int | str, Tensor]:
+    """The floating-point tensors in a tuple, a mapping or an object, by position or name."""
+    items: Any
+    if isinstance(output, Tensor):
+        items = [(0, output)]
+    elif isinstance(output, tuple | list):
+        items = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    elif isinstance(output, Mapping):
+        items = output.items()
+    else:
+        items = {**getattr(output, "__dict__", {}), "logits": getattr(output, "logits", 0)}.items()
+    return {k: v for k, v in items if isinstance(v, Tensor) and v.is_floating_point()}
+
+
+def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int | str, Tensor]:
+    """The part of the output that holds the class scores, and its key."""
+    parts = parts_of(output)
+    if samples == 1:  # a model that ends in squeeze() drops the batch axis
+        parts = {k: part if part.shape[:1] == (1,) else part[None] for k, part in parts.items()}
+    shapes = ", ".join(f"{k!r}: {tuple(part.shape)}" for k, part in parts.items()) or "no tensor"
+    if key is not None and key not in parts:
+        raise ModelError(f"The model has no output {key!r}. It returns {shapes}.")
+    fitting = {
+        k: part
+        for k, part in parts.items()
+        if key in (None, k) and part.shape[:1] == (samples,) and part[0].squeeze().ndim <= 1
+    }
+    if not fitting:
+        raise ModelError(
+            f"pcx explains classifiers, whose output has the shape (samples, classes). For "
+            f"{samples} samples, this model returns {shapes}."
+        )
+    if "logits" in fitting:
+        return "logits", fitting["logits"]
+    if len(fitting) > 1:
+        fitting = _final({k: part for k, part in fitting.items() if part.ndim > 1} or fitting)
+    if len(fitting) > 1:
+        raise ModelError(
+            f"The model returns several tensors that could be its logits ({shapes}). "
+            f"Select one, as in output={next(iter(fitting))!r}."
+        )
+    return next(iter(fitting.items()))
+
+
+def _final(parts: dict[int | str, Tensor]) -> dict[int | str, Tensor]:
+    """Drop the parts that others are computed from, such as features returned beside logits."""
+    feeding = {
+        node
+        for part in parts.values()
+        if part.grad_fn is not None
+        for node in graph.below(part.grad_fn)
+        if node is not part.grad_fn
+    }
+    return {key: part for key, part in parts.items() if part.grad_fn not in feeding}
+
+
+def class_scores(output: Tensor, squashed: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Logits `(samples, classes)`: from before a final softmax, and two for a single logit."""
+    for before, after in reversed(squashed):
+        if after.numel() == output.numel():
+            values, after = output.detach().flatten(), after.detach().flatten().to(output.dtype)
+            if torch.equal(values, after) or torch.allclose(values.exp(), after, atol=1e-5):
+                output = before
+    logits = output.reshape(len(output), -1)
+    return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits

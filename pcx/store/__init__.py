@@ -1,0 +1,1 @@
+"""Files on disk. The only package that touches h5py."""
