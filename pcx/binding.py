@@ -1,90 +1,180 @@
-"""Joining stored results with the model and the images that they came from."""
+"""Joining stored results with the model and the samples that they came from."""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
+from zennit.core import Composite
 
 from pcx.data.batches import Inputs, main_input
+from pcx.data.display import Display
 from pcx.data.images import ImageFiles
 from pcx.data.preprocessing import Preprocessing, normalisation_of
 from pcx.data.sources import Indexed, Source, open_source
-from pcx.errors import DataError, MismatchError
+from pcx.errors import DataError, MismatchError, ModelError
+from pcx.extraction.extractor import Extractor
+from pcx.relevance.composites import describe
+from pcx.relevance.engine import Engine
+from pcx.relevance.private import edit_marks, weights_digest
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
 REFIT = "Use what it was made with, or fit again."
 
 
-def stored_preprocessing(store: RelevanceStore) -> Preprocessing | None:
-    values = store.description["preprocessing"]
-    return Preprocessing(**values) if values else None
+@dataclass
+class Binding:
+    """Refuses a model or data that does not belong to the store. Both may be missing."""
 
+    store: RelevanceStore
+    layer: str
+    model: nn.Module | None
+    composite: str | Composite
+    device: str | torch.device | None
+    precision: str
+    preprocessing: Callable[..., Any] | None
+    data: Any = None
+    ready: Extractor | None = None  # the extractor that has just filled the store
 
-def open_new_data(store: RelevanceStore, data: Any, transform: Callable[..., Any] | None) -> Source:
-    """New samples, refused if they are known to be preprocessed unlike the stored ones."""
-    shape = store.description["input_shape"]
-    source = open_source(data, None, transform, sample_ndim=len(shape))
-    stored, now = store.description["normalisation"], normalisation_of(source.transform)
-    if stored and now and not _same_numbers(stored, now):
-        require_match({"preprocessing": stored}, {"preprocessing": now}, "The run", REFIT)
-    return source
+    def __post_init__(self) -> None:
+        self._marks = None if self.model is None else edit_marks(self.model)
+        if self.model is not None and self.ready is None:
+            self._require_origin(self.model)
 
+    def checked_model(self) -> nn.Module:
+        model = require_model(self.model)
+        if (marks := edit_marks(model)) != self._marks:  # it may have been trained since
+            self._require_origin(model)
+            self._marks = marks
+        return model
 
-def _same_numbers(first: Any, second: Any) -> bool:
-    """Means and deviations, where one value may stand for every channel."""
-    pairs = zip(first, second, strict=True)
-    return all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs)
+    def _require_origin(self, model: nn.Module) -> None:
+        if isinstance(self.composite, str) and "#" in self.composite:
+            raise MismatchError(
+                f"{self.store.path} was made with the customised composite {self.composite}, "
+                "which a file cannot hold. Pass it again: PCX.load(path, model, composite=...)."
+            )
+        now = {"weights": weights_digest(model), "composite": describe(self.composite)}
+        require_match(self.store.fingerprint, now, self.store.path, REFIT)
 
+    @property
+    def concept_axis(self) -> int:
+        return self.store.fingerprint["concept_axes"][self.store.layers.index(self.layer)]
 
-def warn_of_other_size(store: RelevanceStore, inputs: Inputs) -> None:
-    stored, now = store.description["input_shape"], list(main_input(inputs).shape[1:])
-    if len(stored) >= 3 and now != stored:  # signals and texts vary in length by nature
-        warnings.warn(
-            f"The prototypes were fitted on inputs of shape {stored}, but these have {now}. "
-            "Resize them alike, or ordinary inputs will be flagged.",
-            stacklevel=2,
-        )
+    def extractor(self, example: Inputs) -> Extractor:
+        """An extractor like the one that made the stored vectors."""
+        model, made = self.checked_model(), self.store.fingerprint
+        if self.ready is None:
+            engine = Engine(
+                model, example, self.composite,
+                device=self.device, precision=self.precision, output=made["output"],
+            )  # fmt: skip
+            layers, classes = [self.layer], self.store.classes
+            self.ready = Extractor(engine, layers, classes, made["weights"], self.concept_axis)
+        return self.ready
 
+    @property
+    def transform(self) -> Callable[..., Any] | None:
+        """How image files become inputs: as they did in training."""
+        if self.preprocessing is not None:
+            return self.preprocessing
+        if stored := self.store.description["preprocessing"]:
+            return Preprocessing(**stored)
+        if isinstance(self.data, Source) and self.data.files and not self.data.is_random:
+            return self.data.transform
+        return None if self.store.files is not None else getattr(self.model, "preprocessing", None)
 
-def training_data(
-    store: RelevanceStore, data: Any, transform: Callable[..., Any] | None, model: nn.Module | None
-) -> Indexed:
-    """The stored samples again: `data`, or else the image folder that the store remembers."""
-    if data is None and store.files is None:
-        raise DataError("This needs the training samples. Pass them: PCX.load(path, model, data).")
-    if store.files is not None and (data is None or isinstance(data, str | Path)):
-        if transform is None:
+    def open(self, data: Any) -> Source:
+        """New samples, refused if they are known to be normalised unlike the stored ones."""
+        shape, stored = (self.store.description[key] for key in ("input_shape", "normalisation"))
+        source = open_source(data, None, self.transform, sample_ndim=len(shape))
+        if stored and (now := normalisation_of(source.transform)):
+            pairs = zip(stored, now, strict=True)  # one value may stand for every channel
+            if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
+                require_match({"preprocessing": stored}, {"preprocessing": now}, "The run", REFIT)
+        found = list(main_input(source.example()).shape[1:])
+        if len(shape) >= 3 and len(found) == len(shape) and found[1:] != shape[1:]:
+            warnings.warn(  # signals and texts vary in length by nature
+                f"The prototypes were fitted on inputs of shape {shape}, but these have {found}. "
+                "Resize them alike, or ordinary inputs will be flagged.",
+                stacklevel=3,
+            )
+        return source
+
+    def are_stored(self, indices: np.ndarray, vectors: np.ndarray) -> bool:
+        """Whether the first of these samples are the stored samples with the same indices."""
+        rows = self.store.indices.searchsorted(indices[:8]).clip(max=len(self.store) - 1)
+        return np.allclose(self.store.as_predicted(self.layer, rows)[0], vectors[:8], atol=1e-6)
+
+    @cached_property
+    def training(self) -> Indexed:
+        """The stored samples again: `data`, or else the image folder that the store remembers."""
+        data, store = self.data, self.store
+        if store.files is not None and (data is None or isinstance(data, str | Path)):
+            source: Source = self._remembered(Path(data or store.description["root"] or ""))
+        elif data is None:
+            raise DataError(
+                "This needs the training samples. Pass them: PCX.load(path, model, data)."
+            )
+        else:
+            source = open_source(data, self.model, self.transform)
+        if not isinstance(source, Indexed):
+            raise DataError("This needs training samples that can be read by index: a Dataset.")
+        if source is not data and not _holds_samples(source, store):
+            raise MismatchError(f"{store.path} was made with other data. {REFIT}")
+        return source
+
+    def _remembered(self, root: Path) -> Indexed:
+        store = self.store
+        assert store.files is not None
+        if self.transform is None:
             raise DataError(
                 "The run's image transform could not be stored. Pass the training Dataset: "
                 "PCX.load(path, model, data)."
             )
-        root = Path(data or store.description["root"] or "")
         samples = [("", 0)] * (int(store.indices.max()) + 1)
         for index, file, label in zip(store.indices, store.files, store.labels, strict=True):
             samples[index] = (str(root / file), int(label))
-        source: Source = Indexed(ImageFiles(samples, transform), indices=store.indices)
         if not Path(first := samples[store.indices[0]][0]).is_file():
             raise DataError(f"The training image {first} is gone. Give its new folder (--data).")
-    else:
-        source = open_source(data, model, transform)
-    if not isinstance(source, Indexed):
-        raise DataError("This needs training samples that can be read by index, such as a Dataset.")
-    _require_same_samples(store, source)
-    return source
+        return Indexed(ImageFiles(samples, self.transform), store.indices)
+
+    def inputs(self, rows: Any) -> Inputs:
+        """The model inputs of these stored rows."""
+        return self.training.load(self.store.indices[rows]).inputs
+
+    @cached_property
+    def display(self) -> Display:
+        if known := self.store.description["normalisation"]:
+            return Display.known(*known)
+        return Display(*map(np.array, self.store.description["value_range"]))
+
+    def pictures(self, rows: Any) -> list[np.ndarray]:
+        return [self.display(main_input(self.inputs([row]))[0]) for row in rows]
 
 
-def _require_same_samples(store: RelevanceStore, source: Indexed) -> None:
+def require_model(model: nn.Module | None) -> nn.Module:
+    if model is None:
+        raise ModelError("This needs the model. Pass it, as in PCX.load(path, model).")
+    return model
+
+
+def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
+    """A spot check of eight samples, where both sides have checksums of the same kind."""
+    if store.indices.max() >= len(source.dataset):
+        return False
+    if bool(source.files) != (store.files is not None):
+        return True
+    if not source.files and source.is_random != store.description["random"]:
+        return True
     rows = np.unique(np.linspace(0, len(store) - 1, 8).astype(int))
-    same = store.indices.max() < len(source.dataset)
-    comparable = bool(source.files) == (store.files is not None)
-    if same and comparable and (source.files or source.is_random == store.description["random"]):
-        try:
-            same = (source.checksums_of(store.indices[rows]) == store.checksums[rows]).all()
-        except OSError:
-            same = False
-    if not same:
-        raise MismatchError(f"{store.path} was made with other data. {REFIT}")
+    try:
+        return bool((source.checksums_of(store.indices[rows]) == store.checksums[rows]).all())
+    except OSError:
+        return False

@@ -1,10 +1,11 @@
 """`PCX`, the front of the library."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -12,28 +13,30 @@ from sklearn.base import BaseEstimator
 from torch import nn
 from zennit.core import Composite
 
-from pcx import binding
-from pcx.data.batches import Inputs
-from pcx.data.classes import Classes, ClassMap, label_problem, map_classes
-from pcx.data.sources import Indexed, Source, open_source
-from pcx.errors import DataError, MismatchError, ModelError, NotFittedError, PCXError
+from pcx.binding import REFIT, Binding, require_model
+from pcx.data.classes import Classes, label_problem, map_classes
+from pcx.data.sources import Source, open_source
+from pcx.errors import DataError, NotFittedError, PCXError
 from pcx.extraction.extract import fill_store
-from pcx.extraction.extractor import Extractor
+from pcx.extraction.extractor import Extractor, Target
 from pcx.memorisation import fit_with_views
-from pcx.progress import progress_bar
-from pcx.prototypes.bank import NO_PROTOTYPE
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.crossfit import Recipe
 from pcx.prototypes.fitting import Fit, fit_prototypes
+from pcx.prototypes.members import members_of
 from pcx.prototypes.mixture import PrototypeMixture
-from pcx.relevance.composites import describe
+from pcx.prototypes.selection import prototype_counts
 from pcx.relevance.engine import Engine
-from pcx.relevance.private import edit_marks, weights_digest
+from pcx.relevance.private import weights_digest
 from pcx.results import Prediction
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 from pcx.store.runs import read_run, write_run
 from pcx.summary import Summary, summarise
+from pcx.validation import judge, predicted_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SAVED = ("covariance_type", "reg_covar", "false_alarm_rate", "random_state", "unlabelled")
 
@@ -61,6 +64,8 @@ class PCX(BaseEstimator):
         Where to run (by default where the model is), and "float32" or "bfloat16".
     covariance_type, reg_covar
         See `PrototypeMixture`. The paper has "full" and a number such as 1e-6.
+    class_names
+        A name for each label. By default those of the data set or the model.
     unlabelled
         Ignore any labels, and fit by predicted class.
     preprocessing
@@ -91,6 +96,7 @@ class PCX(BaseEstimator):
         random_state: int | None = 0,
         covariance_type: str = "tied",
         reg_covar: float | str = "auto",
+        class_names: Sequence[str] | None = None,
         unlabelled: bool = False,
         preprocessing: Callable[..., Any] | None = None,
         concept_axis: int | None = None,
@@ -110,6 +116,7 @@ class PCX(BaseEstimator):
         self.random_state = random_state
         self.covariance_type = covariance_type
         self.reg_covar = reg_covar
+        self.class_names = class_names
         self.unlabelled = unlabelled
         self.preprocessing = preprocessing
         self.concept_axis = concept_axis
@@ -120,31 +127,21 @@ class PCX(BaseEstimator):
     def fit(self, data: Any) -> Self:
         """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder or a `RelevanceStore`."""
         self._check_settings()
-        source = extractor = None
         if isinstance(data, RelevanceStore):
-            store, layer = data, data.layer_name(self.layer)
-            self._require_origin(store)
-            if store.fingerprint["target"] == "label" and (
-                problem := label_problem(store.labels, store.predictions)
-            ):
-                raise DataError(problem)
+            _require_matching_labels(data)
+            binding = self._bind(data, data.layer_name(self.layer))
         else:
-            source = open_source(data, self.model, self.preprocessing)
-            extractor = self._new_extractor(source)
-            self._asked(extractor.classes)  # a mistake in it should not cost a pass over the data
-            target: Any = "prediction" if self.unlabelled else "label"
-            store = fill_store(
-                extractor, source, self.store, target, self.overwrite, True, self.progress
-            )
-            layer = store.layers[0]
+            binding = self._extract(open_source(data, self.model, self.preprocessing))
         seed = int(np.random.default_rng(self.random_state).integers(2**31))
         recipes = [
             Recipe(count, self.covariance_type, self.reg_covar, seed)
-            for count in self._asked(store.classes)
+            for count in prototype_counts(self.n_prototypes, binding.store.classes)
         ]
-        fit = partial(fit_prototypes, store, layer, recipes, progress=self.progress)
-        result = fit_with_views(fit, store, source, extractor, seed, self.progress)
-        self._adopt(store, result, source, extractor)
+        fit = partial(fit_prototypes, binding.store, binding.layer, recipes, progress=self.progress)
+        source, extractor = binding.data, binding.ready
+        self._adopt(
+            binding, fit_with_views(fit, binding.store, source, extractor, seed, self.progress)
+        )
         return self
 
     def calibrate(self, data: Any) -> Self:
@@ -152,7 +149,14 @@ class PCX(BaseEstimator):
 
         A new sample like them is then flagged with probability at most `false_alarm_rate`.
         """
-        calibration = Calibration("held-out", self.predict(data).outlier_score)
+        result = self.predict(data)
+        if self.binding_.are_stored(result.index, result.relevance):
+            warnings.warn(
+                "These are training samples, so too many new ones will be flagged. Calibrate on "
+                "samples that were held out.",
+                stacklevel=2,
+            )
+        calibration = Calibration("held-out", result.outlier_score)
         if not calibration.can_flag(self.false_alarm_rate):
             raise DataError(
                 f"{len(calibration.scores)} samples are too few to flag anything at a false-alarm "
@@ -166,26 +170,8 @@ class PCX(BaseEstimator):
         """Validate one input, a batch, a Dataset, a DataLoader, image files or a store."""
         self._require_fitted()
         self._check_rate()
-        if isinstance(data, RelevanceStore):
-            keys = ("weights", "composite", "classes")
-            own = {key: self.store_.fingerprint[key] for key in keys}
-            require_match(data.fingerprint, own, data.path, binding.REFIT)
-            vectors, totals = data.as_predicted(self.layer_, np.arange(len(data)))
-            return self._judge(
-                data.indices, data.files, np.array(data.predictions), vectors, totals
-            )
-        source = binding.open_new_data(self.store_, data, self._transform())
-        extractor = self._extractor_for(source.example())
-        binding.warn_of_other_size(self.store_, source.example())
-        parts = []
-        show = self.progress and source.size != 1
-        with progress_bar("Predicting", show, total=source.size) as bar:
-            for batch in source.batches(extractor.engine.device):
-                parts.append((batch.indices, *extractor.predicted(batch)))
-                bar.update(len(batch.indices))
-        indices, labels, vectors, totals = map(np.concatenate, zip(*parts, strict=True))
-        files = np.array(source.files, object)[indices] if source.files else None
-        return self._judge(indices, files, labels, vectors, totals)
+        rows = predicted_rows(self.binding_, data, self.progress)
+        return judge(rows, self.fit_, self.class_names_, self.false_alarm_rate)
 
     def transform(self, data: Any) -> np.ndarray:
         """Concept vectors `(samples, concepts)` for the predicted classes."""
@@ -198,8 +184,22 @@ class PCX(BaseEstimator):
     def summary(self) -> Summary:
         """A few lines on the fit; `.classes` is a table with a row for each class."""
         self._require_fitted()
-        asked = self._asked(self.store_.classes)
+        asked = prototype_counts(self.n_prototypes, self.store_.classes)
         return summarise(self.store_, self.fit_, self.false_alarm_rate, asked)
+
+    def plot_prototypes(self, label: int | str, samples: int = 6) -> "Figure":
+        """A class's prototypes, each with its share and its most typical training samples."""
+        from pcx.plots.gallery import plot_gallery
+
+        self._require_fitted()
+        members = members_of(self.store_, self.fit_, label)
+        rows = {
+            f"Prototype {k}\n{share:.0%} of samples": self.binding_.pictures(
+                members.typical(k, samples)
+            )
+            for k, share in enumerate(members.shares)
+        }
+        return plot_gallery(f"Prototypes of {members.name}", rows)
 
     def save(self, path: str | Path) -> None:
         """Write vectors, prototypes and calibration to one HDF5 file. It holds no code."""
@@ -226,128 +226,51 @@ class PCX(BaseEstimator):
             settings["n_prototypes"] = dict(settings["n_prototypes"])
         stored = {key: store.fingerprint[key] for key in ("composite", "precision", "classes")}
         run = cls(model, fit.layer, **{**settings, **stored, **options})
-        run._require_origin(store)
-        run._adopt(store, fit, data, None)
+        run._adopt(run._bind(store, fit.layer, data), fit)
         run.model_name_ = model_name
         if data is not None:
-            run._training_data()
+            _ = run.binding_.training  # refuses other data now, not in the middle of a figure
         return run
 
     @property
     def calibration_(self) -> str:
         return self.fit_.calibration.kind
 
-    def _adopt(
-        self, store: RelevanceStore, fit: Fit, data: Any, extractor: Extractor | None
-    ) -> None:
-        self.store_, self.fit_, self.layer_ = store, fit, fit.layer
-        self.class_names_ = store.classes.names
-        self.mixtures_: dict[int, PrototypeMixture] = fit.bank.mixtures
-        self.model_name_: str | None = getattr(self.model, "hub_name", None)
-        self._data, self._extractor = data, extractor
-        self._marks = edit_marks(self.model) if extractor and self.model else None
-
-    def _judge(
-        self, indices: np.ndarray, files: Any, labels: np.ndarray, vectors: Any, totals: Any
-    ) -> Prediction:
-        match = self.fit_.bank.match(labels, vectors)
-        scores = self.fit_.bank.scores(labels, match.distance, totals)
-        p_values = self.fit_.calibration.p_values(scores)
-        flagged = p_values <= self.false_alarm_rate
-        reasons = np.select(
-            [match.prototype == NO_PROTOTYPE, flagged],
-            ["the predicted class has no prototypes", "unlike the prototypes of its class"],
-            "",
-        )
-        return Prediction(
-            index=indices,
-            file=np.full(len(labels), None) if files is None else files,
-            label=labels,
-            class_name=np.array([self.class_names_[label] for label in labels], object),
-            prototype=match.prototype,
-            log_likelihood=match.log_likelihood,
-            outlier_score=scores,
-            p_value=p_values,
-            is_outlier=flagged,
-            reason=reasons.astype(object),
-            relevance=vectors,
-            calibration=self.calibration_,
-        )
-
-    def _model(self) -> nn.Module:
-        if self.model is None:
-            raise ModelError("This needs the model. Pass it, as in PCX.load(path, model).")
-        return self.model
-
-    def _engine(self, example: Inputs, output: int | str | None) -> Engine:
-        return Engine(
-            self._model(), example, self.composite,
-            device=self.device, precision=self.precision, output=output,
+    def _extract(self, source: Source) -> Binding:
+        model = require_model(self.model)
+        engine = Engine(
+            model, source.example(), self.composite,
+            device=self.device, precision=self.precision, output=self.output,
         )  # fmt: skip
+        classes = map_classes(
+            self.classes, source.class_names, engine.n_outputs, labelled=not self.unlabelled,
+            names=self.class_names, output_names=getattr(model, "class_names", None),
+        )  # fmt: skip
+        prototype_counts(self.n_prototypes, classes)  # a mistake here should not cost a whole pass
+        extractor = Extractor(
+            engine, [self.layer], classes, weights_digest(model), self.concept_axis
+        )
+        target: Target = "prediction" if self.unlabelled else "label"
+        store = fill_store(
+            extractor, source, self.store, target, self.overwrite, True, self.progress
+        )
+        _require_matching_labels(store)
+        return self._bind(store, store.layers[0], source, extractor)
 
-    def _new_extractor(self, source: Source) -> Extractor:
-        engine = self._engine(source.example(), self.output)
-        classes = map_classes(self.classes, source.class_names, engine.n_outputs)
-        weights = weights_digest(self._model())
-        return Extractor(engine, [self.layer], classes, weights, self.concept_axis)
-
-    def _extractor_for(self, example: Inputs) -> Extractor:
-        """The extractor that made the stored vectors, rebuilt if need be."""
-        store, marks = self.store_, edit_marks(self._model())
-        if marks != self._marks:  # the model may have been trained since
-            self._require_origin(store)
-            self._marks = marks
-        if self._extractor is None:
-            made = store.fingerprint
-            axis = made["concept_axes"][store.layers.index(self.layer_)]
-            engine = self._engine(example, made["output"])
-            self._extractor = Extractor(engine, [self.layer_], store.classes, made["weights"], axis)
-        return self._extractor
-
-    def _require_origin(self, store: RelevanceStore) -> None:
-        """Refuse vectors that this model and these settings would not give."""
-        if self.model is None:
-            return
-        if isinstance(self.composite, str) and "#" in self.composite:
-            raise MismatchError(
-                f"{store.path} was made with the customised composite {self.composite}, which a "
-                "file cannot hold. Pass it again: PCX.load(path, model, composite=...)."
-            )
-        now: dict[str, Any] = {
-            "weights": weights_digest(self.model),
-            "composite": describe(self.composite),
-        }
+    def _bind(
+        self, store: RelevanceStore, layer: str, data: Any = None, ready: Extractor | None = None
+    ) -> Binding:
         if self.classes is not None and not isinstance(self.classes, Mapping):
-            now["classes"] = np.asarray(self.classes).tolist()
-        require_match(store.fingerprint, now, store.path, binding.REFIT)
+            given = {"classes": np.asarray(self.classes).tolist()}
+            require_match(store.fingerprint, given, store.path, REFIT)
+        settings = self.composite, self.device, self.precision, self.preprocessing
+        return Binding(store, layer, self.model, *settings, data, ready)
 
-    def _transform(self) -> Callable[..., Any] | None:
-        """How image files become inputs: as they did in training."""
-        fitted_on = self._data if isinstance(self._data, Source) else None
-        own = fitted_on.transform if fitted_on and not fitted_on.is_random else None
-        return self.preprocessing or binding.stored_preprocessing(self.store_) or own
-
-    def _training_data(self) -> Indexed:
-        if not isinstance(self._data, Indexed):
-            self._data = binding.training_data(
-                self.store_, self._data, self._transform(), self.model
-            )
-        return self._data
-
-    def _asked(self, classes: ClassMap) -> list[int | None]:
-        """The number of prototypes for each label; None lets pcx choose."""
-        counts: list[Any] = [self.n_prototypes] * len(classes)
-        if isinstance(self.n_prototypes, Mapping):
-            given = {classes.label(key): count for key, count in self.n_prototypes.items()}
-            counts = [given.get(label, "auto") for label in range(len(classes))]
-        if not all(
-            count == "auto" or (isinstance(count, Integral) and count > 0) for count in counts
-        ):
-            raise PCXError(
-                "n_prototypes must be a positive whole number, 'auto', or a mapping from classes "
-                f"to those, not {self.n_prototypes!r}."
-            )
-        return [None if count == "auto" else int(count) for count in counts]
+    def _adopt(self, binding: Binding, fit: Fit) -> None:
+        self.binding_, self.fit_ = binding, fit
+        self.store_, self.layer_ = binding.store, fit.layer
+        self.class_names_, self.mixtures_ = binding.store.classes.names, fit.bank.mixtures
+        self.model_name_: str | None = getattr(self.model, "hub_name", None)
 
     def _check_settings(self) -> None:
         self._check_rate()
@@ -376,3 +299,9 @@ class PCX(BaseEstimator):
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {}  # scikit-learn's diagram would hide the summary
+
+
+def _require_matching_labels(store: RelevanceStore) -> None:
+    by_label = store.fingerprint["target"] == "label"
+    if by_label and (problem := label_problem(store.labels, store.predictions)):
+        raise DataError(problem)

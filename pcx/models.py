@@ -58,9 +58,12 @@ def _from_hub(name: str, state: Mapping[str, Tensor] | None) -> nn.Module:
     classes = {"num_classes": last[0]} if last else {}
     try:
         if owner == "timm":
-            import timm
+            import timm.data
 
             model: Any = timm.create_model(short, pretrained=state is None, **classes)  # type: ignore[arg-type]
+            if state is None and (subset := timm.data.infer_imagenet_subset(model)):
+                descriptions = timm.data.ImageNetInfo(subset).label_descriptions()
+                model.class_names = [text.split(",")[0] for text in descriptions]
         elif owner in ("", "torchvision"):
             model = _from_torchvision(short, classes)
         else:
@@ -82,6 +85,8 @@ def _from_torchvision(name: str, classes: dict[str, int]) -> nn.Module:
 
     default = models.get_model_weights(name).DEFAULT
     model = models.get_model(name, weights=None if classes else default, **classes)
+    if not classes:
+        model.class_names = default.meta["categories"]
     own = default.transforms()
     model.preprocessing = Preprocessing(
         own.crop_size * 2, own.resize_size[0], own.mean, own.std, own.interpolation.value
@@ -101,6 +106,10 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
     model: Any = transformers.AutoModelForImageClassification.from_pretrained(
         name, trust_remote_code=False, use_safetensors=True, **head
     )
+    if not classes:
+        model.class_names = [
+            text.split(",")[0] for _, text in sorted(model.config.id2label.items())
+        ]
     own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     size = {key: value for key, value in dict(own.size).items() if value}
     resize: Any = size.get("shortest_edge") or (size["height"], size["width"])

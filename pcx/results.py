@@ -60,7 +60,7 @@ class Prediction:
     def to_csv(self, path: str | Path) -> None:
         write_csv(self.to_frame(), path)
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         flagged = int(np.sum(self.is_outlier))
         return (
             f"{flagged:,} of {len(self):,} predictions flagged ({flagged / max(len(self), 1):.1%}), "
@@ -69,8 +69,8 @@ class Prediction:
 
     def __repr__(self) -> str:
         shown = ["class_name", "prototype", "outlier_score", "p_value", "is_outlier"]
-        return f"{self._headline()}\n{self.to_frame()[shown].round(3).to_string(max_rows=10)}"
+        return f"{self.headline()}\n{self.to_frame()[shown].round(3).to_string(max_rows=10)}"
 
     def _repr_html_(self) -> str:
         table = self.to_frame().drop(columns="calibration").round(3)
-        return f"<p>{self._headline()}</p>{table.to_html(max_rows=10, index=False)}"
+        return f"<p>{self.headline()}</p>{table.to_html(max_rows=10, index=False)}"

@@ -49,28 +49,52 @@ class ClassMap:
             )
 
 
-def map_classes(classes: Classes, folders: list[str] | None, n_outputs: int) -> ClassMap:
-    """Combine the user's `classes` with the data's class names. WordNet ids map by themselves."""
+def map_classes(
+    classes: Classes,
+    folders: list[str] | None,
+    n_outputs: int,
+    *,
+    labelled: bool = True,
+    names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> ClassMap:
+    """Combine the user's `classes` with the data's folders. WordNet ids map by themselves.
+
+    A class is called by `names`, else by its folder, else by the model's name for its output.
+    """
     if n_outputs > MAX_CLASSES:
         raise DataError(f"The model has {n_outputs:,} outputs; the limit is {MAX_CLASSES:,}.")
-    names = folders or []
-    if names and n_outputs == 1000 and all(re.fullmatch(r"[nN]\d{8}", name) for name in names):
+    own = folders or []
+    if own and n_outputs == 1000 and all(re.fullmatch(r"[nN]\d{8}", name) for name in own):
         known = _imagenet()
-        if missing := [name for name in names if name.lower() not in known]:
-            if classes is None:
-                raise DataError(
-                    f"The folder {missing[0]} is not one of ImageNet's 1,000 classes. Remove it, "
-                    "or pass classes= with the model output for each folder."
-                )
-        else:
-            classes = [known[name.lower()][0] for name in names] if classes is None else classes
-            names = [known[name.lower()][1] for name in names]
+        missing = [name for name in own if name.lower() not in known]
+        if missing and classes is None:
+            raise DataError(
+                f"The folder {missing[0]} is not one of ImageNet's 1,000 classes. Remove it, "
+                "or pass classes= with the model output for each folder."
+            )
+        if not missing:
+            classes = [known[name.lower()][0] for name in own] if classes is None else classes
+            own = [known[name.lower()][1] for name in own]
+    elif not labelled and not isinstance(classes, Mapping):
+        own = []  # these folders say nothing about the model's outputs
+    outputs = _outputs(classes, folders, n_outputs)
+    if names is not None and len(names) != len(outputs):
+        raise DataError(
+            f"class_names has {len(names)} names, but there are {len(outputs)} classes."
+        )
+    if not output_names or len(output_names) != n_outputs:
+        output_names = None
+    others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
+    chosen = [str(name) for name in (own if names is None else names)]
+    return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
+
+
+def _outputs(classes: Classes, folders: list[str] | None, n_outputs: int) -> list[int]:
     if classes is None:
-        outputs = list(range(n_outputs))
-    elif isinstance(classes, Mapping):
-        outputs = _from_mapping(classes, folders)
-    else:
-        outputs = np.asarray(classes).tolist()
+        return list(range(n_outputs))
+    is_mapping = isinstance(classes, Mapping)
+    outputs = _from_mapping(classes, folders) if is_mapping else np.asarray(classes).tolist()  # type: ignore[arg-type]
     valid = isinstance(outputs, list) and all(
         type(o) is int and 0 <= o < n_outputs for o in outputs
     )
@@ -79,8 +103,7 @@ def map_classes(classes: Classes, folders: list[str] | None, n_outputs: int) -> 
             f"classes= must list different model outputs from 0 to {n_outputs - 1}, one for "
             f"each label, not {str(classes)[:200]}."
         )
-    numbers = [str(label) for label in range(len(names), len(outputs))]
-    return ClassMap(outputs, (names + numbers)[: len(outputs)])
+    return outputs
 
 
 def _from_mapping(classes: Mapping[Any, int], folders: list[str] | None) -> list[int]:

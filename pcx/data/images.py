@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch.utils.data import Dataset
 
 from pcx.data.batches import NO_LABEL
@@ -34,7 +34,8 @@ def read_image(path: str | Path) -> Image.Image:
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB, with transparent parts on white."""
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -117,7 +118,12 @@ def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> I
     return images
 
 
-def stray_image(images: ImageFiles) -> str | None:
-    """An image that lies beside class folders, and so has no label."""
-    nested = [Path(file).parent != Path(images.root or "") for file, _ in images.samples]
-    return images.samples[nested.index(False)][0] if any(nested) and not all(nested) else None
+def require_no_strays(dataset: Any) -> None:
+    """An image beside the class folders would leave the whole folder without labels."""
+    if isinstance(dataset, ImageFiles) and dataset.root and dataset.classes is None:
+        strays = [file for file, _ in dataset.samples if Path(file).parent == Path(dataset.root)]
+        if len(strays) < len(dataset):
+            raise DataError(
+                f"{strays[0]} lies beside the class folders, so it has no label. Move it into "
+                "one, or fit by predicted class (unlabelled=True, --unlabelled)."
+            )

@@ -10,6 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from pcx.errors import DataError
+
+MAX_SIDE = 8_192
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -30,6 +34,15 @@ class Preprocessing:
         for name, value in list(vars(self).items()):
             if isinstance(value, list):  # from JSON
                 object.__setattr__(self, name, tuple(value))
+        if isinstance(self.size, int):
+            object.__setattr__(self, "size", (self.size, self.size))
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
+            raise DataError(
+                f"mean {self.mean} and std {self.std} must both have three values (colour) or "
+                "one (greyscale), and std must be positive."
+            )
+        if not 0 < min(self.size) <= np.max([*self.size, *np.ravel(self.resize or 1)]) <= MAX_SIDE:
+            raise DataError(f"size and resize must lie between 1 and {MAX_SIDE:,} pixels.")
 
     @cached_property
     def _scale_and_shift(self) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ class Source:
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:
-        """At least one sample from the start, without using it up."""
+        """The first sample, or about `count` from all over the data, without using them up."""
         raise NotImplementedError
 
     def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
@@ -101,7 +101,10 @@ class Indexed(Source):
             ) from error
 
     def example(self, count: int = 1) -> Inputs:
-        return self._first if count == 1 else self.load(self.indices[:count]).inputs
+        if count == 1:
+            return self._first
+        count = min(count, getattr(self.loader, "batch_size", None) or count)  # sizes may vary
+        return self.load(self.indices[:: max(1, len(self.indices) // count)][:count]).inputs
 
     @cached_property
     def _first(self) -> Inputs:

@@ -14,6 +14,7 @@ from zennit.core import Composite
 from pcx.data import images, preprocessing
 from pcx.data.batches import label_array, main_input
 from pcx.data.classes import Classes, label_problem, map_classes
+from pcx.data.display import Display
 from pcx.data.sources import Indexed, Source, open_source
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor, Target
@@ -53,7 +54,9 @@ def extract(
     engine = Engine(
         model, source.example(), composite, device=device, precision=precision, output=output
     )
-    class_map = map_classes(classes, source.class_names, engine.n_outputs)
+    class_map = map_classes(
+        classes, source.class_names, engine.n_outputs, labelled=target == "label"
+    )
     extractor = Extractor(engine, names, class_map, weights_digest(model), concept_axis)
     # Named classes that cannot be the model's are an error. Bare numbers may be chosen targets.
     strict = bool(source.class_names) and len(source.class_names or ()) != len(class_map)
@@ -72,6 +75,8 @@ def fill_store(
     """`strict` makes labels that do not match the model an error instead of a warning."""
     if target not in ("label", "prediction"):
         raise DataError(f"target must be 'label' or 'prediction', not {target!r}.")
+    if target == "label" and isinstance(source, Indexed):
+        images.require_no_strays(source.dataset)
     scratch = None if path else ScratchFolder()
     file = scratch.path / "store.h5" if scratch else Path(path or "")
     fingerprint = _fingerprint(extractor, source, target)
@@ -80,12 +85,15 @@ def fill_store(
             store = RelevanceStore(file)
             require_match(store.fingerprint, fingerprint, file, START_OVER)
             _require_same_rows(source, store.checksums, file, whole=True)
-            store.description["root"] = _root(source)
+            store.description = {
+                **_description(extractor, source),
+                "has_files": store.files is not None,
+            }
             return store
         writer = StoreWriter(file, fingerprint, overwrite)
         if writer.rows:
-            _require_same_rows(source, writer.column("samples/checksum"), writer.folder)
-        elif strict and target == "label":
+            _check_resumed(source, writer, overwrite)
+        if not writer.rows and strict and target == "label":
             _check_labels_early(extractor, source)
         _write(extractor, source, writer, target, progress)
         labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
@@ -93,9 +101,20 @@ def fill_store(
             if strict:
                 writer.discard()  # the rows explain the wrong outputs
                 raise DataError(problem)
-            warnings.warn(problem, stacklevel=3)
+            if len(labels) >= 20:
+                warnings.warn(problem, stacklevel=3)
         writer.publish(_description(extractor, source), _relative_files(source))
     return RelevanceStore(file, scratch)
+
+
+def _check_resumed(source: Source, writer: StoreWriter, overwrite: bool) -> None:
+    try:
+        _require_same_rows(source, writer.column("samples/checksum"), writer.folder)
+    except MismatchError:
+        if overwrite:
+            writer.discard()
+        if not overwrite or not isinstance(source, Indexed):  # the check has used up a stream
+            raise
 
 
 def _write(
@@ -146,11 +165,14 @@ def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
     if source.files and not source.is_random:
         image = images.read_image(source.files[0])
         plain = preprocessing.as_preprocessing(source.transform, image)
+    normalisation = preprocessing.normalisation_of(source.transform)
+    display = Display.estimated(main_input(source.example(1 if normalisation else 32)))
     return {
+        "value_range": [display.black.tolist(), display.white.tolist()],
         "class_names": extractor.classes.names,
         "aliases": extractor.aliases,
         "input_shape": list(main_input(source.example()).shape[1:]),
-        "normalisation": preprocessing.normalisation_of(source.transform),
+        "normalisation": normalisation,
         "preprocessing": plain and asdict(plain),
         "random": source.is_random,
         "root": _root(source),

@@ -1,14 +1,34 @@
 """How many prototypes a class has."""
 
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.utils.extmath import randomized_svd
 
+from pcx.data.classes import ClassMap
+from pcx.errors import PCXError
 from pcx.prototypes.mixture import PrototypeMixture
 
 MAX_PROTOTYPES = 8
 _SAMPLES_EACH = 8  # the fewest samples, on average, behind a prototype that is chosen unasked
 _FOLDS, _PATIENCE = 3, 2
+
+
+def prototype_counts(asked: Any, classes: ClassMap) -> list[int | None]:
+    """The number of prototypes for each label, from `n_prototypes`. None lets pcx choose."""
+    counts = [asked] * len(classes)
+    if isinstance(asked, Mapping):
+        given = {classes.label(key): count for key, count in asked.items()}
+        counts = [given.get(label, "auto") for label in range(len(classes))]
+    if not all(count == "auto" or (isinstance(count, Integral) and count > 0) for count in counts):
+        raise PCXError(
+            "n_prototypes must be a positive whole number, 'auto', or a mapping from classes to "
+            f"those, not {asked!r}."
+        )
+    return [None if count == "auto" else int(count) for count in counts]
 
 
 def principal_scores(vectors: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -24,7 +24,7 @@ def check(
     device: str | torch.device | None = None,
     output: int | str | None = None,
 ) -> pd.DataFrame:
-    """List the layers that can be explained, in running order, from the first four samples.
+    """List the layers that can be explained, in running order, from four samples.
 
     Columns: `layer`, `type`, `shape` (of one sample), `concepts`, `share` (of the predicted
     logits that reaches the layer; biases absorb the rest), `bypassed` (by a skip connection or a

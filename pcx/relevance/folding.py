@@ -4,10 +4,8 @@ A pass that sees BatchNorm read a layer's raw output proposes the fold. Later pa
 withdraw it as soon as anything else reads that output, so control flow cannot make it wrong.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from pcx.errors import ModelError
@@ -15,7 +13,7 @@ from pcx.relevance.operations import Call
 from pcx.relevance.roles import role_of
 
 
-class FoldsChanged(Exception):  # noqa: N818
+class FoldsChanged(Exception):
     """The pass must start again, since the set of folds has changed."""
 
 
@@ -31,22 +29,15 @@ class Folds:
         self._active: dict[Tensor, Fold] = {}
         self._proposed: dict[Tensor, Fold] = {}
         self._refused: set[Tensor] = set()
-        self._tuned: dict[torch.dtype | None, dict[Tensor, Tensor]] = defaultdict(dict)
 
-    def apply(self, call: Call, dtype: torch.dtype | None) -> Call:
-        """A layer's call with folded, channels-last weights, of number type `dtype` if given."""
+    def apply(self, call: Call) -> Call:
+        """A layer's call with its BatchNorm folded in, if it has one."""
         weight = call.get(1, "weight")
-        if not isinstance(weight, nn.Parameter):
+        if (fold := self._active.get(weight)) is None:
             return call
-        if fold := self._active.get(weight):
-            if call.get(2, "bias") is not fold.layer_bias:
-                self._withdraw(weight)
-            weight, call = fold.weight, call.set(2, "bias", fold.bias)
-        tuned = self._tuned[dtype]
-        if weight not in tuned:
-            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
-            tuned[weight] = weight.to(dtype or weight.dtype, memory_format=layout)
-        return call.set(1, "weight", tuned[weight])
+        if call.get(2, "bias") is not fold.layer_bias:
+            self._withdraw(weight)
+        return call.set(1, "weight", fold.weight).set(2, "bias", fold.bias)
 
     def absorbs(self, norm: Call, layer: Call | None) -> bool:
         """Whether this BatchNorm is already part of its input. `layer` is the latest such call."""
@@ -83,8 +74,6 @@ class Folds:
         """Put the proposed folds to use, and say whether there were any."""
         proposed, self._proposed = self._proposed, {}
         self._active.update(proposed)
-        if proposed:
-            self._tuned.clear()
         return bool(proposed)
 
     def _withdraw(self, weight: Tensor) -> None:

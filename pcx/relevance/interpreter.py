@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from pcx.relevance import operations
 from pcx.relevance.composites import SITES, WEIGHTED, RuleBook
 from pcx.relevance.folding import Folds
+from pcx.relevance.kernels import Kernels
 from pcx.relevance.operations import GATES, RULES, Call
 from pcx.relevance.roles import (
     Gate,
@@ -48,10 +49,16 @@ class Interpreter(TorchFunctionMode):
     """The state of one forward pass."""
 
     def __init__(
-        self, rules: RuleBook, folds: Folds, dtype: torch.dtype | None, to_input: bool
+        self,
+        rules: RuleBook,
+        folds: Folds,
+        kernels: Kernels | None,
+        dtype: torch.dtype | None,
+        to_input: bool,
     ) -> None:
         super().__init__()
         self.rules, self.folds, self.dtype, self.to_input = rules, folds, dtype, to_input
+        self.kernels = kernels
         self.saved = SavedTensors()
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
         self.paused = False
@@ -97,10 +104,14 @@ class Interpreter(TorchFunctionMode):
         return output
 
     def _run(self, name: str, call: Call, data: list[Tensor], in_place: bool) -> Any:
+        rule = self._rule(name, call, data)
         if name in WEIGHTED:
             self.layers_run += 1
-            self._layer_calls[call.get(1, "weight")] = call.set(0, "input", None)
-            call = self.folds.apply(call, self.dtype)
+            weight = call.get(1, "weight")
+            self._layer_calls[weight] = call.set(0, "input", None)
+            call = self.folds.apply(call)
+            if self.kernels is not None and isinstance(weight, nn.Parameter):
+                call = self.kernels.tuned(call, self.dtype, not is_tracked(call.input))
         elif name == "batch_norm":
             made_by = (role_of(call.input) or Role()).made_by
             if self.folds.absorbs(call, made_by and self._layer_calls[made_by[0]]):
@@ -112,7 +123,6 @@ class Interpreter(TorchFunctionMode):
         elif name in ("view", "view_as") and not call.input.is_contiguous():
             return _view(call)
 
-        rule = self._rule(name, call, data)
         squashes = name in _SQUASHING and call.input.squeeze().ndim <= 2
         # In place on a view, autograd would hide the operation from the check for missing rules.
         hidden = in_place and is_tracked(call.input) and call.input._base is not None

@@ -17,6 +17,7 @@ from pcx.errors import ModelError
 from pcx.relevance.composites import RuleBook
 from pcx.relevance.folding import Folds, FoldsChanged
 from pcx.relevance.interpreter import Interpreter
+from pcx.relevance.kernels import Kernels
 from pcx.relevance.private import device_of
 from pcx.relevance.roles import Role, assign, is_data, is_tracked, role_of
 from pcx.relevance.signature import call_model, class_scores, parts_of, select_logits
@@ -54,7 +55,7 @@ class Network:
         self.model, self.output = model, output
         self.rules = RuleBook(composite, model)
         self.modules = dict(model.named_modules())
-        self.folds = Folds()
+        self.folds, self.kernels = Folds(), Kernels()
         self.device = device_of(model)
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
 
@@ -81,12 +82,13 @@ class Network:
             try:
                 return self._forward(inputs, wanted, to_input, dtype)
             except FoldsChanged:
-                continue
+                self.kernels.clear()
 
     def _forward(
         self, inputs: Inputs, sites: set[Site] | None, to_input: bool, dtype: torch.dtype | None
     ) -> Trace:
-        trace, mode = Trace(), Interpreter(self.rules, self.folds, dtype, to_input)
+        kernels = None if sites is None else self.kernels  # a survey runs only once
+        trace, mode = Trace(), Interpreter(self.rules, self.folds, kernels, dtype, to_input)
         inputs = map_tensors(inputs, self._place)
         main = trace.source = main_input(inputs)
         if to_input and main.is_floating_point():

@@ -61,7 +61,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 def follow_axis(operation: str, source: Tensor, axis: int | None, output: Tensor) -> int | None:
     """Where the channel axis of `source` is found in `output`."""
-    if axis is None or axis >= source.ndim:
+    if axis is None or not 0 <= axis < source.ndim:
         return None
     size, stride = source.shape[axis], source.stride(axis)
     same_size = [dim for dim in range(1, output.ndim) if output.shape[dim] == size]

@@ -19,18 +19,21 @@ class CallModule(nn.Module):
 
     def __init__(self, call: Call, owner: nn.Module, weight_position: int | None) -> None:
         super().__init__()
-        self._call, self._owner = call, [owner]
+        self._call, self._owner = call, list[nn.Module]()
         self._positions: dict[str, int] = {}
         if weight_position is not None:
             self._positions = {"weight": weight_position, "bias": weight_position + 1}
         for name, position in self._positions.items():
             value = call.get(position, name)
             self.register_parameter(name, None if value is None else nn.Parameter(value, False))
+        self._owner.append(owner)  # in a list, so that it does not count as a submodule
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if not self._owner:
+                raise
             return getattr(self._owner[0], name)  # a user's rule may ask for stride or padding
 
     def forward(self, x: Tensor) -> Tensor:

@@ -21,14 +21,21 @@ def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
 
 
 def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
-    store = RelevanceStore(path)
+    return RelevanceStore(path), _read_group(path, "run")
+
+
+def read_settings(path: Path) -> Tree:
+    return _read_group(path, "run/settings")
+
+
+def _read_group(path: Path, name: str) -> Tree:
     with reading(path) as file:
         if "run" not in file:
             raise StoreError(
                 f"{path} holds concept vectors but no prototypes. Fit them with "
                 "PCX(model).fit(RelevanceStore.open(path)), or run `pcx fit` again."
             )
-        return store, _read(file["run"])
+        return _read(file[name])
 
 
 def _write(group: h5py.Group, tree: Tree) -> None:

@@ -36,8 +36,6 @@ class StoreWriter:
         self._waiting: list[Columns] = []
         self._waiting_bytes, self._flushed_at = 0, time.monotonic()
         self._parts = sorted(self.folder.glob("part-*.npz"))
-        if overwrite:
-            self.discard()
         self._lengths: Counter[str] = Counter()
         for number, part in enumerate(self._parts):
             try:
@@ -45,6 +43,9 @@ class StoreWriter:
                     header = json.loads(str(columns["header"]))
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
                 self._drop_from(number)  # lost or damaged, so its rows are done again
+                break
+            if overwrite and header["fingerprint"] != fingerprint:
+                self.discard()
                 break
             require_version(header["format_version"], part)
             require_match(header["fingerprint"], fingerprint, self.folder, START_OVER)
@@ -99,6 +100,7 @@ class StoreWriter:
 
     def discard(self) -> None:
         self._drop_from(0)
+        self._lengths.clear()
         if self.folder.is_dir() and all(p.suffix == ".draft" for p in self.folder.iterdir()):
             shutil.rmtree(self.folder)
 

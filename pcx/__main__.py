@@ -1,0 +1,3 @@
+from pcx.cli.main import main
+
+main()

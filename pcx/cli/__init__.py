@@ -1,0 +1,1 @@
+"""The command line: parsing and delegation. Heavy imports stay inside the commands."""

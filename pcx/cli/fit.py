@@ -1,0 +1,135 @@
+"""Commands that make a run and use it on new images."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from pcx.cli import options
+from pcx.errors import PCXError
+
+
+def fit(
+    model: options.Model,
+    data: Annotated[Path, Option(help="Training images, in one folder for each class.")],
+    out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
+    weights: options.Weights = None,
+    layer: Annotated[str | None, Option(help="By default the last feature map.")] = None,
+    composite: options.Composite = "epsilon",
+    n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
+    classes: Annotated[
+        str | None,
+        Option(help="Each folder's model output: 3,5,8 or cat=281,dog=207 or a CSV file."),
+    ] = None,
+    unlabelled: Annotated[bool, Option("--unlabelled", help="Fit by predicted class.")] = False,
+    calibration: Annotated[
+        Path | None, Option(exists=True, help="Held-out images, for a guaranteed rate.")
+    ] = None,
+    false_alarm_rate: Annotated[float, Option(help="Share of ordinary images to flag.")] = 0.05,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = None,
+    precision: Annotated[str, Option(help="float32, or bfloat16 for speed.")] = "float32",
+    random_state: Annotated[int, Option(min=0, help="The seed.")] = 0,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a run that was made with other settings.")
+    ] = False,
+) -> None:
+    """Find a model's prototypes on its training images. Run it again to resume."""
+    options.require_output(out)
+    if not (n_prototypes == "auto" or n_prototypes.isdecimal()):
+        raise PCXError(f"--n-prototypes takes a number or 'auto', not {n_prototypes!r}.")
+    from pcx.cli.classes import parse_classes
+    from pcx.data.sources import open_source
+    from pcx.estimator import PCX
+
+    network = options.open_model(model, weights, size, mean, std)
+    source = open_source(data, network)
+    mapping = parse_classes(classes, source.class_names)
+    count: Any = n_prototypes if n_prototypes == "auto" else int(n_prototypes)
+    run = PCX(
+        network,
+        layer,
+        composite=composite,
+        n_prototypes=count,
+        classes=mapping.classes,
+        class_names=mapping.names,
+        unlabelled=unlabelled,
+        false_alarm_rate=false_alarm_rate,
+        store=out,
+        device=options.pick_device(device),
+        precision=precision,
+        random_state=random_state,
+        overwrite=overwrite,
+    ).fit(source)
+    if calibration is not None:
+        run.calibrate(calibration)
+    run.save(out)
+    print(f"{run}\nWrote {out}")
+
+
+def predict(
+    run: options.Run,
+    images: Annotated[list[Path], Argument(help="Image files or folders.", show_default=False)],
+    out: Annotated[Path | None, Option(help="A CSV file for all results.")] = None,
+    model: options.RunModel = None,
+    weights: options.Weights = None,
+    data: options.Moved = None,
+    false_alarm_rate: Annotated[float | None, Option(help="By default that of the run.")] = None,
+    device: options.Device = None,
+) -> None:
+    """Say for each image whether its prediction is an ordinary one."""
+    if out is not None:
+        options.require_output(out, run, *images)
+    fitted = options.open_run(run, model, weights, device, data)
+    if false_alarm_rate is not None:
+        fitted.false_alarm_rate = false_alarm_rate
+    result = fitted.predict(images)
+    print(result.headline())
+    strangest = result.to_frame().nlargest(10, "outlier_score")
+    shown = strangest[["file", "class_name", "prototype", "p_value", "is_outlier"]].round(4)
+    print(("The strangest:\n" if len(result) > 10 else "") + shown.to_string(index=False))
+    if out is not None:
+        result.to_csv(out)
+        print(f"Wrote {out}")
+
+
+def layers(
+    model: options.Model,
+    weights: options.Weights = None,
+    data: Annotated[Path | None, Option(help="Images to measure on. By default noise.")] = None,
+    composite: options.Composite = "epsilon",
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = None,
+) -> None:
+    """List the layers that can be explained, and how much of the logit reaches each."""
+    import numpy as np
+    from PIL import Image
+
+    from pcx.relevance.check import check
+
+    network = options.open_model(model, weights, size, mean, std)
+    noise = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    )
+    table = check(network, data or noise, composite=composite, device=options.pick_device(device))
+    table["share"] = table["share"].map("{:.1%}".format)
+    table["shape"] = ["x".join(map(str, shape)) for shape in table["shape"]]
+    table["note"] = np.select(
+        [table.pop("default"), table.pop("bypassed")], ["default", "bypassed"], ""
+    )
+    print(table.to_string(index=False))
+    print(
+        f"\nshare: of the predicted logit, on {data or 'noise (give --data for real images)'}; "
+        "biases absorb the rest.\nbypassed: a skip connection or a parallel branch goes around it."
+    )
+
+
+def demo(out: Annotated[Path, Option(help="The folder to write to.")] = Path("pcx-demo")) -> None:
+    """Train a small network with a planted shortcut, and look into it. Needs no download."""
+    from pcx.demo.tour import run_demo
+
+    run_demo(out)

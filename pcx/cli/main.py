@@ -1,0 +1,43 @@
+"""The `pcx` command."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from pcx import __version__
+from pcx.cli import fit
+from pcx.errors import PCXError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (fit.demo, fit.fit, fit.predict, fit.layers):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def about(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Learn what a PyTorch model relies on, and whether one prediction can be trusted."""
+    if version:
+        print(f"pcx {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="pcx")
+    except Exception as error:
+        if os.environ.get("PCX_DEBUG"):
+            raise
+        if isinstance(error, PCXError | OSError):
+            sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {type(error).__name__}: {error}\nSet PCX_DEBUG=1 to see where it arose.")

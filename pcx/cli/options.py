@@ -1,0 +1,85 @@
+"""Options that several commands share, and what they open."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from pcx.errors import DataError, ModelError, StoreError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from pcx.estimator import PCX
+
+_MODEL_HELP = "timm/NAME, a torchvision name, a Hugging Face OWNER/NAME, or FILE.py:FUNCTION."
+
+Run = Annotated[Path, Argument(help="A run file from `pcx fit`.", show_default=False)]
+Model = Annotated[str, Option(help=_MODEL_HELP, show_default=False)]
+RunModel = Annotated[str | None, Option(help=f"{_MODEL_HELP} By default the run's hub model.")]
+Weights = Annotated[Path | None, Option(help="A state dict (.pt or .safetensors) for the model.")]
+Moved = Annotated[Path | None, Option(help="The training images, if they have moved.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or mps. By default the fastest there is.")]
+Composite = Annotated[str, Option(help="The concept score, such as epsilon_plus_flat.")]
+Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
+Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
+Std = Annotated[str | None, Option(help="Channel deviations, like --mean.")]
+
+
+def pick_device(device: str | None) -> str:
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return device or (accelerator.type if accelerator else "cpu")
+
+
+def require_output(path: Path, *inputs: Path) -> None:
+    """Fail before the work, not after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise StoreError(f"Cannot write {path}: --out must name a file in an existing folder.")
+    if path.resolve() in [given.resolve() for given in inputs]:
+        raise StoreError(f"--out would overwrite the input {path}. Choose another name.")
+
+
+def open_model(
+    name: str, weights: Path | None, size: int | None, mean: str | None, std: str | None
+) -> "nn.Module":
+    """The model, with its own preprocessing changed by the options that were given."""
+    from dataclasses import replace
+
+    from pcx.data.preprocessing import Preprocessing, preprocessing_of
+    from pcx.models import load_model
+
+    model: Any = load_model(name, weights)
+    own = preprocessing_of(model)
+    if own is None and not (size and mean and std):
+        raise ModelError(
+            f"{name} does not say how to preprocess images. Give --size, --mean and --std (0 and 1 "
+            "for none; three values each for colour), or set model.preprocessing = "
+            "pcx.Preprocessing(...) in its function."
+        )
+    changes: dict[str, Any] = {"size": (size, size), "resize": size} if size else {}
+    for key, text in (("mean", mean), ("std", std)):
+        try:
+            changes |= {key: tuple(map(float, text.split(",")))} if text else {}
+        except ValueError:
+            raise DataError(f"--{key} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
+    model.preprocessing = replace(own or Preprocessing(), **changes)
+    return model
+
+
+def open_run(
+    path: Path, model: str | None, weights: Path | None, device: str | None, data: Path | None
+) -> "PCX":
+    """A run with its model. The file itself can only name a model of a hub, never code."""
+    from pcx.estimator import PCX
+    from pcx.models import is_hub_name, load_model
+    from pcx.store.runs import read_settings
+
+    name = model or read_settings(path)["model_name"]
+    if model is None and not is_hub_name(name):
+        raise ModelError(
+            f"{path} was not made with a model of a hub. Name the model with "
+            "--model (such as FILE.py:FUNCTION) and --weights."
+        )
+    return PCX.load(path, load_model(name, weights), data, device=pick_device(device))

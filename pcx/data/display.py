@@ -1,0 +1,52 @@
+"""Model inputs as pictures, in their true colours."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from pcx.errors import DataError
+
+
+@dataclass(frozen=True)
+class Display:
+    """Undoes a normalisation: `black` and `white` are those pixels' values in each channel."""
+
+    black: np.ndarray
+    white: np.ndarray
+
+    @classmethod
+    def known(cls, mean: list[float], std: list[float]) -> Self:
+        return cls(-np.divide(mean, std), np.divide(np.subtract(1, mean), std))
+
+    @classmethod
+    def estimated(cls, samples: Tensor) -> Self:
+        """Among a few dozen images, each channel has a black and a white pixel somewhere."""
+        values = samples.detach().float().cpu().numpy()
+        if values.ndim != 4:
+            return cls(np.zeros(1), np.ones(1))
+        low, high = values.min((0, 2, 3)), values.max((0, 2, 3))
+        if low.min() >= 0 and high.max() <= 255:  # never normalised
+            full = 1.0 if high.max() <= 1 else 255.0 if high.max() > 64 else high.max()
+            return cls(np.zeros(1), np.full(1, full))
+        return cls(low, np.maximum(high, low + 1e-12))
+
+    def __call__(self, sample: Tensor) -> np.ndarray:
+        """An image as `(height, width, 3)` in 0 to 1; a signal or a table row as `(channels, time)`."""
+        if not sample.is_floating_point() or sample.ndim > 4:
+            raise DataError(
+                "Only images, volumes, signals and table rows can be drawn, not tokens."
+            )
+        values = sample.detach().float().cpu().numpy()
+        if values.ndim < 3:
+            return np.atleast_2d(values)
+        if values.ndim == 4:  # a volume, by its middle slice
+            values = values[:, values.shape[1] // 2]
+            return _grey((values - values.min()) / (np.ptp(values) or 1))
+        values = (values - self.black[:, None, None]) / (self.white - self.black)[:, None, None]
+        return values.transpose(1, 2, 0).clip(0, 1) if len(values) == 3 else _grey(values)
+
+
+def _grey(channels: np.ndarray) -> np.ndarray:
+    return np.repeat(channels.mean(0).clip(0, 1)[..., None], 3, axis=2)

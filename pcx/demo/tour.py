@@ -1,0 +1,31 @@
+"""What `pcx demo` does."""
+
+from pathlib import Path
+
+import torch
+
+from pcx.demo import fashion
+from pcx.estimator import PCX
+
+
+def run_demo(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    images, labels = fashion.load("train")
+    images, marked = fashion.watermarked(images, labels)
+    print(
+        f"1. Training on {len(images):,} Fashion-MNIST images; {len(marked)} shirts carry a watermark."
+    )
+    model = fashion.train(images, labels)
+    torch.save(model.state_dict(), folder / "weights.pt")
+
+    print("\n2. Fitting prototypes.")
+    run = PCX(model).fit((images, labels))
+    run.save(folder / "run.h5")
+    print(run)
+
+    print("\n3. Validating predictions.")
+    print("Unseen clothes:    ", run.predict(fashion.load("test")[0]).headline())
+    print("Handwritten digits:", run.predict(fashion.foreign_images()).headline())
+
+    run.plot_prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
+    print(f"\n4. The shirt's prototypes are drawn in {folder / 'prototypes.png'}.")

@@ -1,0 +1,1 @@
+"""Results in, figures out. Nothing here runs a model or calls `show`."""

@@ -1,0 +1,53 @@
+"""The stored samples behind one class's prototypes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics.pairwise import euclidean_distances
+
+from pcx.errors import DataError
+from pcx.prototypes.fitting import Fit, usable
+from pcx.store.reader import RelevanceStore
+
+
+@dataclass(frozen=True)
+class Members:
+    """The samples that a class's prototypes were fitted on."""
+
+    label: int
+    name: str
+    rows: np.ndarray  # in the store
+    vectors: np.ndarray
+    prototype: np.ndarray  # of each sample
+    means: np.ndarray  # (prototypes, concepts)
+
+    @property
+    def shares(self) -> np.ndarray:
+        return np.bincount(self.prototype, minlength=len(self.means)) / len(self.rows)
+
+    def typical(self, prototype: int, count: int) -> np.ndarray:
+        """The rows of the prototype's samples that lie nearest to its mean."""
+        own = self.prototype == prototype
+        own |= not own.any()
+        distances = euclidean_distances(self.vectors[own], self.means[[prototype]])[:, 0]
+        return self.rows[own][np.argsort(distances, kind="stable")[:count]]
+
+    def require_prototype(self, prototype: int) -> int:
+        if prototype not in range(len(self.means)):
+            raise DataError(
+                f"{self.name!r} has the prototypes 0 to {len(self.means) - 1}, not {prototype!r}."
+            )
+        return int(prototype)
+
+
+def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:
+    label = store.classes.label(class_)
+    name = store.classes.names[label]
+    if label not in fit.bank.mixtures:
+        raise DataError(
+            f"The class {name!r} has no prototypes, since no training sample was correctly "
+            "predicted as it. The summary lists the classes that have some."
+        )
+    rows = np.flatnonzero(usable(store, fit.layer) & (store.targets == label))
+    means = fit.bank.mixtures[label].means_
+    return Members(label, name, rows, store.vectors(fit.layer, rows), fit.prototype[rows], means)

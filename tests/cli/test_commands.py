@@ -1,0 +1,103 @@
+import shutil
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+
+import pcx
+from pcx.cli.classes import parse_classes
+from pcx.errors import DataError, ModelError
+
+
+def test_fit_and_predict_equal_python(command, own_model, folder, model, tmp_path):
+    for _ in range(2):  # the second time reuses the vectors
+        assert "200 samples" in command("fit", *own_model, "--data", folder)
+    shutil.copy(next(folder.rglob("*.png")), tmp_path / "=cmd.png")
+    output = command("predict", "run.h5", folder, "=cmd.png", *own_model, "--out", "r.csv")
+    assert "of 201 predictions" in output
+    table, expected = pd.read_csv("r.csv"), pcx.PCX(model).fit(folder).predict(folder)
+    np.testing.assert_allclose(table["outlier_score"][:200], expected.outlier_score, atol=1e-3)
+    assert table["file"].iloc[-1] == "'=cmd.png"
+    assert "--overwrite" in command(
+        "fit", *own_model, "--data", folder, "--layer", "features.2", fails=True
+    )
+    assert "overwrite the input" in command(
+        "predict", "run.h5", folder, "--out", "run.h5", fails=True
+    )
+
+
+def test_a_run_file_never_causes_an_import(command, own_model, folder, tmp_path):
+    command("fit", *own_model, "--data", folder, "--n-prototypes", 1)
+    (tmp_path / "trap.py").write_text("open('sprung', 'w')\n")
+    with h5py.File("run.h5", "a") as file:
+        file["run/settings"].attrs["model_name"] = '"trap.py:build"'
+    assert "--model" in command("predict", "run.h5", folder, fails=True)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_hub_name_is_remembered(command, folder):
+    torch.save(timm.create_model("resnet10t", num_classes=4).state_dict(), "w.pt")
+    command("fit", "--model", "timm/resnet10t", "--weights", "w.pt", "--data", folder,
+            "--size", 32, "--unlabelled", "--n-prototypes", 1)  # fmt: skip
+    assert "of 200 predictions" in command("predict", "run.h5", folder, "--weights", "w.pt")
+
+
+def test_folders_must_match_the_outputs(command, own_model, folder):
+    for name in [p for p in folder.iterdir() if p.name[0] not in "18"]:
+        shutil.rmtree(name)
+    assert "--classes" in command("fit", *own_model, "--data", folder, fails=True)
+    assert "2 of 2 classes" in command("fit", *own_model, "--data", folder, "--classes", "1,8")
+
+
+def test_layers(command, own_model):
+    lines = command("layers", *own_model).splitlines()
+    assert [line.split()[:4] for line in lines if "default" in line] == [
+        ["features", "Sequential", "96x7x7", "96"]
+    ]
+    assert "timm/NAME" in command("layers", "--model", "resnet19", fails=True)
+
+
+def test_pickled_objects_are_not_loaded(own_model, model, tmp_path):
+    torch.save(model, tmp_path / "whole.pt")
+    with pytest.raises(ModelError, match="state_dict"):
+        pcx.load_model(f"{tmp_path}/net.py:build", tmp_path / "whole.pt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat,3\ndog,1\n",
+        "\ufeffFolder;Output\r\nDOG; 1\r\n;\r\ncat;3,0\r\n",
+        "My classes\n\nid\tfolder\toutput\n0\tcat\t3\n1\tdog\t1.0\n2\tbird\t7\n",
+        '1,"dog"\n3,"cat"',
+    ],
+)
+def test_class_files_as_people_save_them(text, tmp_path):
+    (tmp_path / "c.csv").write_text(text, newline="")
+    assert parse_classes(str(tmp_path / "c.csv"), ["cat", "dog"]).classes == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("cat,3", "dog"), ("cat,3,4\ndog,1,2", "2 columns"), ("cat,3\ndog,x", "line 2"), ("cat,3\ndog,1\ncat,4", "lines 1 and 3")],
+)  # fmt: skip
+def test_unclear_class_files_name_the_cause(text, cause, tmp_path):
+    (tmp_path / "c.csv").write_text(text)
+    with pytest.raises(DataError, match=cause):
+        parse_classes(str(tmp_path / "c.csv"), ["cat", "dog"])
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, pcx.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_demo(command, tmp_path):
+    output = command("demo")
+    assert "Handwritten digits" in output
+    assert (tmp_path / "pcx-demo" / "prototypes.png").stat().st_size > 10_000
