@@ -27,11 +27,17 @@ MODELS = {
 def arguments(description, **defaults):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument("--cache", type=Path, default=Path(".cache"), help="a folder for stores")
     for name, default in defaults.items():
         many = isinstance(default, list)
         kind = type(default[0] if many else default)
         parser.add_argument(f"--{name}", default=default, type=kind, nargs="+" if many else None)
     return parser.parse_args()
+
+
+def cached(options, model, data):
+    """Where the vectors of this model and data are kept, so that benchmarks can share them."""
+    return options.cache / f"{model} {data}.h5".replace("/", "-")
 
 
 def seconds(jobs, rounds=3):

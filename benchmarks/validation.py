@@ -1,9 +1,7 @@
-"""False alarms, OOD detection and the cost of a fit, on Imagenette."""
-
-import time
+"""False alarms and OOD detection on Imagenette."""
 
 import numpy as np
-from common import arguments, forward_pass, photos, seconds
+from common import arguments, cached
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import Subset
@@ -23,54 +21,37 @@ def auroc(ordinary, foreign):
     return 100 * roc_auc_score(np.arange(len(scores)) >= len(ordinary), scores)
 
 
-def measure(name, data, ood, variants):
-    model, train = pcx.load_model(name), data / "imagenette/train"
-    x = photos(train, 64)
-    extraction = lambda: pcx.extract(model, x, progress=False)  # noqa: E731
-    cost = seconds({"pcx": extraction, "plain": lambda: forward_pass(model, x)}, 1)
-    start = time.perf_counter()
-    run = pcx.PCX(model, progress=False).fit(train)
-    whole = time.perf_counter() - start
+def measure(name, options):
+    model, train = pcx.load_model(name), options.data / "imagenette/train"
+    run = pcx.PCX(model, store=cached(options, name, "train"), progress=False).fit(train)
 
     def vectors(folder):
-        classes = run.store_.classes.outputs
-        options = {"classes": classes, "target": "prediction", "progress": False}
-        return pcx.extract(model, data / folder, **options)
+        return pcx.extract(
+            model, options.data / folder, path=cached(options, name, folder),
+            classes=run.store_.classes.outputs, target="prediction", progress=False,
+        )  # fmt: skip
 
     test = vectors("imagenette/test")
     ordinary = run.predict(test)
+    print(f"{name} at {run.layer_}, {run.calibration_}: flagged {flagged(ordinary)}")
     print(
-        f"{name} at {run.layer_}, {run.calibration_}: flagged {flagged(ordinary)}; fit {whole:.0f} s"
+        "  AUROC",
+        {s: round(auroc(ordinary, run.predict(vectors(f"ood/{s}"))), 2) for s in options.ood},
     )
-    print(
-        f"  extraction of 64 images, set-up included: {cost['pcx'] / cost['plain']:.2f}x a plain pass"
-    )
-    print("  AUROC", {s: round(auroc(ordinary, run.predict(vectors(f"ood/{s}"))), 2) for s in ood})
-    if variants:
-        start = time.perf_counter()
-        pcx.extract(model, train, progress=False)
-        print(f"  fit: {whole / (time.perf_counter() - start):.2f}x its extraction")
-        eight = pcx.PCX(model, n_prototypes=8, progress=False).fit(run.store_)
-        print("  8 prototypes: flagged", flagged(eight.predict(test)))
-        images = image_folder(train, preprocessing_of(model))
-        few = Subset(images, [i for i in range(len(images)) if i % 150 < 30])
+    eight = pcx.PCX(model, n_prototypes=8, progress=False).fit(run.store_)
+    print("  8 prototypes: flagged", flagged(eight.predict(test)))
+    images = image_folder(train, preprocessing_of(model))
+    few = Subset(images, [i for i in range(len(images)) if i % 150 < 30])
+    if "timm/resnet" in name:
         print(
             "  30 a class: flagged", flagged(pcx.PCX(model, progress=False).fit(few).predict(test))
-        )
-        lowered = pcx.extract(model, x, precision="bfloat16", progress=False)
-        exact = extraction()
-        same = lowered.predictions == exact.predictions
-        error = np.abs(lowered.vectors() - exact.vectors()).sum(1)[same]
-        print(
-            f"  bfloat16: L1 median {np.median(error):.3f}, most {error.max():.3f}; same class {same.mean():.0%}"
         )
 
 
 if __name__ == "__main__":
     options = arguments(
-        __doc__,
-        models=["timm/resnet18.tv_in1k", "timm/resnet50.a1_in1k"],
+        __doc__, models=["timm/resnet18.tv_in1k", "timm/resnet50.a1_in1k"],
         ood=["objects", "textures", "digits"],
-    )
+    )  # fmt: skip
     for name in options.models:
-        measure(name, options.data, options.ood, variants=name.startswith("timm/resnet"))
+        measure(name, options)

@@ -38,7 +38,7 @@ from pcx.validation import judge, predicted_rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SAVED = ("covariance_type", "reg_covar", "false_alarm_rate", "random_state", "unlabelled")
+_SAVED = ("covariance_type", "reg_covar", "power", "false_alarm_rate", "random_state", "unlabelled")
 
 
 class PCX(BaseEstimator):
@@ -64,6 +64,8 @@ class PCX(BaseEstimator):
         Where to run (by default where the model is), and "float32" or "bfloat16".
     covariance_type, reg_covar
         See `PrototypeMixture`. The paper has "full" and a number such as 1e-6.
+    power
+        Mixtures are fitted on `sign(v) * abs(v) ** power`. The paper has 1.
     class_names
         A name for each label. By default those of the data set or the model.
     unlabelled
@@ -96,6 +98,7 @@ class PCX(BaseEstimator):
         random_state: int | None = 0,
         covariance_type: str = "tied",
         reg_covar: float | str = "auto",
+        power: float = 0.5,
         class_names: Sequence[str] | None = None,
         unlabelled: bool = False,
         preprocessing: Callable[..., Any] | None = None,
@@ -116,6 +119,7 @@ class PCX(BaseEstimator):
         self.random_state = random_state
         self.covariance_type = covariance_type
         self.reg_covar = reg_covar
+        self.power = power
         self.class_names = class_names
         self.unlabelled = unlabelled
         self.preprocessing = preprocessing
@@ -137,7 +141,14 @@ class PCX(BaseEstimator):
             Recipe(count, self.covariance_type, self.reg_covar, seed)
             for count in prototype_counts(self.n_prototypes, binding.store.classes)
         ]
-        fit = partial(fit_prototypes, binding.store, binding.layer, recipes, progress=self.progress)
+        fit = partial(
+            fit_prototypes,
+            binding.store,
+            binding.layer,
+            recipes,
+            self.power,
+            progress=self.progress,
+        )
         source, extractor = binding.data, binding.ready
         self._adopt(
             binding, fit_with_views(fit, binding.store, source, extractor, seed, self.progress)
@@ -273,6 +284,8 @@ class PCX(BaseEstimator):
         self.model_name_: str | None = getattr(self.model, "hub_name", None)
 
     def _check_settings(self) -> None:
+        if not (isinstance(self.power, Real) and 0 < self.power <= 1):
+            raise PCXError(f"power must be above 0 and at most 1, not {self.power!r}.")
         self._check_rate()
         PrototypeMixture(
             1, self.covariance_type, self.reg_covar, self.random_state

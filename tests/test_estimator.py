@@ -43,7 +43,7 @@ def test_calibrate_gives_the_conformal_rank(model, run, train, test):
 
 def test_the_papers_settings_give_scikit_learns_likelihoods(model, run, test):
     store = run.store_
-    fitted = PCX(model, n_prototypes=1, covariance_type="full", reg_covar=1e-5).fit(store)
+    fitted = PCX(model, n_prototypes=1, covariance_type="full", reg_covar=1e-5, power=1).fit(store)
     result = fitted.predict(test[0][:100])
     own = store.vectors()[(store.labels == 1) & (store.predictions == 1)].astype(float)
     chosen = result[result.label == 1]

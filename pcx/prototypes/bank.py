@@ -30,6 +30,11 @@ class Match(NamedTuple):
         self.log_likelihood[rows] = mixture.combine(densities)[0]
 
 
+def compress(vectors: np.ndarray, power: float) -> np.ndarray:
+    """The space of the mixtures. A power below 1 tames the heavy tails of relevance shares."""
+    return np.copysign(np.abs(vectors, dtype=np.float64) ** power, vectors)
+
+
 def by_class(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each label that occurs, with its positions."""
     order = np.argsort(labels, kind="stable")
@@ -41,12 +46,13 @@ def by_class(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 class PrototypeBank:
     mixtures: dict[int, PrototypeMixture]
     scale: Scale
+    power: float
 
     def match(self, labels: np.ndarray, vectors: np.ndarray) -> Match:
         match = Match.none(len(labels))
         for label, rows in by_class(labels):
             if label in self.mixtures:
-                match.fill(rows, self.mixtures[label], vectors[rows])
+                match.fill(rows, self.mixtures[label], compress(vectors[rows], self.power))
         return match
 
     def scores(self, labels: np.ndarray, distances: np.ndarray, totals: np.ndarray) -> np.ndarray:
@@ -54,9 +60,9 @@ class PrototypeBank:
 
     def state(self) -> dict[str, Any]:
         classes = {str(label): mixture.state() for label, mixture in self.mixtures.items()}
-        return {"classes": classes, "scale": self.scale._asdict()}
+        return {"classes": classes, "scale": self.scale._asdict(), "power": self.power}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         mixtures = {int(k): PrototypeMixture.from_state(v) for k, v in state["classes"].items()}
-        return cls(dict(sorted(mixtures.items())), Scale(**state["scale"]))
+        return cls(dict(sorted(mixtures.items())), Scale(**state["scale"]), state["power"])

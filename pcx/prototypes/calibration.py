@@ -7,7 +7,7 @@ import numpy as np
 
 UNSCORED = float(np.finfo(np.float32).max)  # finite, so that ranking metrics accept it
 
-EVIDENCE_WEIGHT = 0.75
+EVIDENCE_WEIGHT = 0.5
 _EVIDENCE_CAP, _EVIDENCE_EXCESS = 2.0, 5.0
 _PRIOR_FOR_MEAN, _PRIOR_FOR_SPREAD = 0.5, 10.0  # how many samples all classes together count for
 

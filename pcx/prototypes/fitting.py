@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from pcx.errors import DataError
 from pcx.progress import progress_bar
-from pcx.prototypes.bank import NO_PROTOTYPE, Match, PrototypeBank, by_class
+from pcx.prototypes.bank import NO_PROTOTYPE, Match, PrototypeBank, by_class, compress
 from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
 from pcx.prototypes.crossfit import FEW_SAMPLES, Recipe, fit_class
 from pcx.store.reader import RelevanceStore
@@ -58,6 +58,7 @@ def fit_prototypes(
     store: RelevanceStore,
     layer: str,
     recipes: list[Recipe],
+    power: float,
     views: Views | None = None,
     progress: bool = False,
 ) -> tuple[Fit, np.ndarray]:
@@ -84,11 +85,12 @@ def fit_prototypes(
                 continue
             own = rows[rows < count]
             queries, totals[own] = store.as_predicted(layer, own)
-            fitted, vectors = own[used[own]], queries[used[own]]
             if views is not None:
                 extra = rows[rows >= count] - count
                 queries = np.vstack([queries, views.vectors[extra]])
                 totals[extra + count] = views.totals[extra]
+            queries = compress(queries, power)
+            fitted, vectors = own[used[own]], queries[: len(own)][used[own]]
             recipe = recipes[label]
             if sizes[label] >= FEW_SAMPLES:
                 variances.append(vectors.var(0).mean())
@@ -106,7 +108,7 @@ def fit_prototypes(
         store.predictions, np.where(known[:, None], measures[:count], np.nan), len(store.classes)
     )
     bank, scores = (
-        PrototypeBank(dict(sorted(mixtures.items())), scale),
+        PrototypeBank(dict(sorted(mixtures.items())), scale, power),
         outlier_scores(standardised),
     )
     calibration = Calibration("cross-fitted", scores)

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.metrics.pairwise import euclidean_distances
 
 from pcx.errors import DataError
+from pcx.prototypes.bank import compress
 from pcx.prototypes.fitting import Fit, usable
 from pcx.store.reader import RelevanceStore
 
@@ -49,5 +50,8 @@ def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:
             "predicted as it. The summary lists the classes that have some."
         )
     rows = np.flatnonzero(usable(store, fit.layer) & (store.targets == label))
-    means = fit.bank.mixtures[label].means_
-    return Members(label, name, rows, store.vectors(fit.layer, rows), fit.prototype[rows], means)
+    vectors, prototype = store.vectors(fit.layer, rows), fit.prototype[rows]
+    means = compress(fit.bank.mixtures[label].means_, 1 / fit.bank.power)
+    for k in np.unique(prototype):  # as shares, the mean of the samples is easier to read
+        means[k] = vectors[prototype == k].mean(0)
+    return Members(label, name, rows, vectors, prototype, means)

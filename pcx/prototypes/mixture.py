@@ -31,8 +31,8 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
     weights_init, means_init, precisions_init
         As in scikit-learn.
     reg_covar : float or "auto"
-        Added to each covariance's diagonal. "auto" follows the scale of each feature, and
-        fades as samples come to outnumber features.
+        Added to each covariance's diagonal. "auto" is the mean variance within the components,
+        and fades as samples come to outnumber features.
     max_rank : int, None or "auto"
         The most directions that all covariances together keep; the variance of the others is
         spread evenly. "auto" is 336, in single precision, if `reg_covar` is "auto" too, and
@@ -144,12 +144,10 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
         if self.reg_covar != "auto":
             return np.full(features, float(self.reg_covar))
         means = shares.T @ X / shares.sum(0).clip(1)[:, None]
-        variance, size = np.square(X - shares @ means).mean(0), np.square(X).mean()
-        if variance.mean() <= 1e-20 * size:  # one sample, or copies of it, in each component
-            variance = np.full(features, X.var(0).mean() + 0.01 * size or 1.0)
-        # Half-way, on a log scale, between each feature's own variance and a common one.
-        shape = np.sqrt(variance + 0.1 * variance.mean())
-        return shape * (variance / shape).mean() * features / (count + features)
+        variance, size = np.square(X - shares @ means).mean(), np.square(X).mean()
+        if variance <= 1e-20 * size:  # one sample, or copies of it, in each component
+            variance = X.var(0).mean() + 0.01 * size or 1.0
+        return np.full(features, variance * features / (count + features))
 
     def _apply_given_start(self, features: int) -> None:
         if self.weights_init is not None:
