@@ -16,10 +16,11 @@ def compare(vectors):
     time = seconds({"pcx": lambda: ours.fit(vectors), "peer": lambda: theirs.fit(vectors)})
     error = np.abs(ours.score_samples(vectors) / theirs.score_samples(vectors) - 1).max()
     default = len(pickle.dumps(pcx.PrototypeMixture(8, "tied", random_state=0).fit(vectors)))
+    smaller = len(pickle.dumps(theirs)) / default
     print(
         f"{vectors.shape[0]} x {vectors.shape[1]}: {time['pcx']:.3f} s, "
         f"{time['peer'] / time['pcx']:.1f}x scikit-learn ({time['peer']:.2f} s), relative error "
-        f"{error:.0e}; default size {default / 1e6:.1f} MB, 1/{len(pickle.dumps(theirs)) / default:.0f}"
+        f"{error:.0e}; default size {default / 1e6:.1f} MB, 1/{smaller:.0f}"
     )
 
 

@@ -21,13 +21,13 @@ model = nn.Sequential(
     nn.Conv1d(1, 16, 9), nn.ReLU(), nn.Conv1d(16, 24, 9, stride=2), nn.ReLU(),
     nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(24, 2),
 )  # fmt: skip
-optimiser = torch.optim.Adam(model.parameters(), 0.01)
-for rows in torch.randint(len(x), (100, 32)):
+optimiser = torch.optim.Adam(model.parameters(), 0.003)
+for rows in torch.randint(len(x), (200, 32)):
     optimiser.zero_grad()
     nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
     optimiser.step()
 
 run = pcx.PCX(model, n_prototypes=2, class_names=["healthy", "faulty"]).fit((x, y))
-run.plot_prototypes("faulty", samples=4).savefig("signal_prototypes.png")
+run.plot.prototypes("faulty", samples=4).savefig("signal_prototypes.png")
 print("New recordings:", run.predict(recordings(400)[0]).headline())
 print("A dead sensor: ", run.predict(0.1 * torch.randn(100, 1, 256)).headline())

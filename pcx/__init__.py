@@ -6,25 +6,31 @@ from typing import TYPE_CHECKING, Any
 from pcx.errors import PCXError
 
 if TYPE_CHECKING:
+    from pcx.concepts.crp_files import export_crp
     from pcx.data.preprocessing import Preprocessing
     from pcx.estimator import PCX
+    from pcx.explanation.explain import Explanation
     from pcx.extraction.extract import extract
     from pcx.models import load_model
     from pcx.prototypes.mixture import PrototypeMixture
     from pcx.relevance.check import check
+    from pcx.relevance.crp import CRP
     from pcx.relevance.operations import register_rule
     from pcx.results import Prediction
     from pcx.store.reader import RelevanceStore
 
 __version__ = "0.1.0"
 __all__ = [
+    "CRP",
     "PCX",
+    "Explanation",
     "PCXError",
     "Prediction",
     "Preprocessing",
     "PrototypeMixture",
     "RelevanceStore",
     "check",
+    "export_crp",
     "extract",
     "load_model",
     "register_rule",
@@ -32,12 +38,15 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `pcx --help` should not.
 _MODULES = {
+    "CRP": "relevance.crp",
+    "Explanation": "explanation.explain",
     "PCX": "estimator",
     "Prediction": "results",
     "Preprocessing": "data.preprocessing",
     "PrototypeMixture": "prototypes.mixture",
     "RelevanceStore": "store.reader",
     "check": "relevance.check",
+    "export_crp": "concepts.crp_files",
     "extract": "extraction.extract",
     "load_model": "models",
     "register_rule": "relevance.operations",

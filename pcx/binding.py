@@ -15,11 +15,12 @@ from zennit.core import Composite
 from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display
 from pcx.data.images import ImageFiles
-from pcx.data.preprocessing import Preprocessing, normalisation_of
-from pcx.data.sources import Indexed, Source, open_source
+from pcx.data.preprocessing import Preprocessing, preprocessing_of
+from pcx.data.sources import Indexed, Source, Stream, open_source
 from pcx.errors import DataError, MismatchError, ModelError
+from pcx.extraction.extract import require_same_behaviour
 from pcx.extraction.extractor import Extractor
-from pcx.relevance.composites import describe
+from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import edit_marks, weights_digest
 from pcx.store.files import require_match
@@ -39,6 +40,7 @@ class Binding:
     device: str | torch.device | None
     precision: str
     preprocessing: Callable[..., Any] | None
+    concept: Any
     data: Any = None
     ready: Extractor | None = None  # the extractor that has just filled the store
 
@@ -62,6 +64,10 @@ class Binding:
             )
         now = {"weights": weights_digest(model), "composite": describe(self.composite)}
         require_match(self.store.fingerprint, now, self.store.path, REFIT)
+        stored = (self.store.fingerprint.get("concepts") or {}).get(self.layer)
+        given = self.concept and describe_object(self.concept)
+        if stored or not str(given).startswith("ChannelConcept#"):
+            require_match({"concept=": stored}, {"concept=": given}, self.store.path, REFIT)
 
     @property
     def concept_axis(self) -> int:
@@ -75,8 +81,11 @@ class Binding:
                 model, example, self.composite,
                 device=self.device, precision=self.precision, output=made["output"],
             )  # fmt: skip
+            require_same_behaviour(self.store, engine, REFIT)
             layers, classes = [self.layer], self.store.classes
-            self.ready = Extractor(engine, layers, classes, made["weights"], self.concept_axis)
+            self.ready = Extractor(
+                engine, layers, classes, made["weights"], self.concept_axis, self.concept
+            )
         return self.ready
 
     @property
@@ -86,18 +95,31 @@ class Binding:
             return self.preprocessing
         if stored := self.store.description["preprocessing"]:
             return Preprocessing(**stored)
-        if isinstance(self.data, Source) and self.data.files and not self.data.is_random:
-            return self.data.transform
-        return None if self.store.files is not None else getattr(self.model, "preprocessing", None)
+        if self.store.files is not None:
+            return self.data.file_transform if isinstance(self.data, Source) else None
+        # Fitted on tensors: the model's own, if those looked as if it had made them.
+        own = None if self.model is None else preprocessing_of(self.model)
+        if not own or [len(own.mean), *own.size] != self.store.description["input_shape"]:
+            return None
+        expected = Display.known(list(own.mean), list(own.std))
+        gaps = np.r_[self.display.black - expected.black, self.display.white - expected.white]
+        return own if np.abs(gaps).max() < 0.1 * (expected.white - expected.black).min() else None
+
+    def require_normalisation(self, now: Any) -> None:
+        stored = self.store.description["normalisation"]
+        if stored and now:
+            pairs = zip(stored, now, strict=True)  # one value may stand for every channel
+            if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
+                raise MismatchError(
+                    f"The run was made with other preprocessing: mean and deviation {stored}, "
+                    f"but this data has {list(now)}. {REFIT}"
+                )
 
     def open(self, data: Any) -> Source:
         """New samples, refused if they are known to be normalised unlike the stored ones."""
-        shape, stored = (self.store.description[key] for key in ("input_shape", "normalisation"))
+        shape = self.store.description["input_shape"]
         source = open_source(data, None, self.transform, sample_ndim=len(shape))
-        if stored and (now := normalisation_of(source.transform)):
-            pairs = zip(stored, now, strict=True)  # one value may stand for every channel
-            if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
-                require_match({"preprocessing": stored}, {"preprocessing": now}, "The run", REFIT)
+        self.require_normalisation(source.normalisation)
         found = list(main_input(source.example()).shape[1:])
         if len(shape) >= 3 and len(found) == len(shape) and found[1:] != shape[1:]:
             warnings.warn(  # signals and texts vary in length by nature
@@ -144,6 +166,12 @@ class Binding:
         if not Path(first := samples[store.indices[0]][0]).is_file():
             raise DataError(f"The training image {first} is gone. Give its new folder (--data).")
         return Indexed(ImageFiles(samples, self.transform), store.indices)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether training samples can be drawn. Wrong or moved ones are still an error."""
+        remembered = self.store.files is not None and self.transform is not None
+        return remembered or not isinstance(self.data, Stream | None)
 
     def inputs(self, rows: Any) -> Inputs:
         """The model inputs of these stored rows."""

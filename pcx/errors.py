@@ -25,5 +25,5 @@ class MismatchError(StoreError):
     """Stored results were made with other weights, settings or data."""
 
 
-class NotFittedError(PCXError):
-    """A result was asked for before `fit`."""
+class NotFittedError(PCXError, AttributeError):
+    """A result was asked for before `fit`. As in scikit-learn, `hasattr` is then false."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -17,13 +17,14 @@ from pcx.binding import REFIT, Binding, require_model
 from pcx.data.classes import Classes, label_problem, map_classes
 from pcx.data.sources import Source, open_source
 from pcx.errors import DataError, NotFittedError, PCXError
+from pcx.explanation.explain import Explanation, explain
+from pcx.explanation.explorer import Explorer
 from pcx.extraction.extract import fill_store
 from pcx.extraction.extractor import Extractor, Target
 from pcx.memorisation import fit_with_views
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.crossfit import Recipe
 from pcx.prototypes.fitting import Fit, fit_prototypes
-from pcx.prototypes.members import members_of
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
 from pcx.relevance.engine import Engine
@@ -36,7 +37,7 @@ from pcx.summary import Summary, summarise
 from pcx.validation import judge, predicted_rows
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from pcx.explanation.figures import Figures
 
 _SAVED = ("covariance_type", "reg_covar", "power", "false_alarm_rate", "random_state", "unlabelled")
 
@@ -75,6 +76,10 @@ class PCX(BaseEstimator):
     concept_axis, output
         The layer's axis of concepts, and the model output that holds the logits, where pcx
         cannot tell.
+    concept
+        A zennit-crp `Concept` that defines the concepts, in place of channels.
+    heatmap_composite
+        The composite for heatmaps; see `CRP` for the default.
     overwrite
         Replace a `store` that was made with other settings, instead of refusing it.
 
@@ -103,7 +108,9 @@ class PCX(BaseEstimator):
         unlabelled: bool = False,
         preprocessing: Callable[..., Any] | None = None,
         concept_axis: int | None = None,
+        concept: Any = None,
         output: int | str | None = None,
+        heatmap_composite: str | Composite | None = None,
         overwrite: bool = False,
         progress: bool = True,
     ) -> None:
@@ -124,7 +131,9 @@ class PCX(BaseEstimator):
         self.unlabelled = unlabelled
         self.preprocessing = preprocessing
         self.concept_axis = concept_axis
+        self.concept = concept
         self.output = output
+        self.heatmap_composite = heatmap_composite
         self.overwrite = overwrite
         self.progress = progress
 
@@ -132,7 +141,7 @@ class PCX(BaseEstimator):
         """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder or a `RelevanceStore`."""
         self._check_settings()
         if isinstance(data, RelevanceStore):
-            _require_matching_labels(data)
+            data = self._as_asked(data)
             binding = self._bind(data, data.layer_name(self.layer))
         else:
             binding = self._extract(open_source(data, self.model, self.preprocessing))
@@ -198,19 +207,36 @@ class PCX(BaseEstimator):
         asked = prototype_counts(self.n_prototypes, self.store_.classes)
         return summarise(self.store_, self.fit_, self.false_alarm_rate, asked)
 
-    def plot_prototypes(self, label: int | str, samples: int = 6) -> "Figure":
-        """A class's prototypes, each with its share and its most typical training samples."""
-        from pcx.plots.gallery import plot_gallery
+    def explain(
+        self, x: Any, label: int | str | None = None, prototype: int | None = None
+    ) -> Explanation:
+        """How one input differs from its nearest prototype, concept by concept.
 
+        Give `label`, `prototype` or both to compare with another: why not that one?
+        """
+        return explain(self.concepts, x, label, prototype, self.false_alarm_rate)
+
+    def heatmaps(
+        self, x: Any, concepts: Sequence[Any], label: int | str | None = None
+    ) -> np.ndarray:
+        """For one input, a heatmap for each entry of `concepts`; by default for its prediction.
+
+        An entry is a concept, a list of them, or a zennit-crp condition dictionary.
+        """
+        return self.concepts.heatmaps(x, concepts, label)
+
+    @property
+    def concepts(self) -> Explorer:
+        """Reference samples and inverse search."""
         self._require_fitted()
-        members = members_of(self.store_, self.fit_, label)
-        rows = {
-            f"Prototype {k}\n{share:.0%} of samples": self.binding_.pictures(
-                members.typical(k, samples)
-            )
-            for k, share in enumerate(members.shares)
-        }
-        return plot_gallery(f"Prototypes of {members.name}", rows)
+        return self._explorer
+
+    @property
+    def plot(self) -> "Figures":
+        """The figures, as in `run.plot.prototypes("shirt")`."""
+        from pcx.explanation.figures import Figures  # matplotlib is slow to import
+
+        return Figures(self.concepts)
 
     def save(self, path: str | Path) -> None:
         """Write vectors, prototypes and calibration to one HDF5 file. It holds no code."""
@@ -236,7 +262,8 @@ class PCX(BaseEstimator):
         if isinstance(settings["n_prototypes"], list):
             settings["n_prototypes"] = dict(settings["n_prototypes"])
         stored = {key: store.fingerprint[key] for key in ("composite", "precision", "classes")}
-        run = cls(model, fit.layer, **{**settings, **stored, **options})
+        run = cls(model, **{"layer": fit.layer, **settings, **stored, **options})
+        require_match({"layer": fit.layer}, {"layer": store.layer_name(run.layer)}, path, REFIT)
         run._adopt(run._bind(store, fit.layer, data), fit)
         run.model_name_ = model_name
         if data is not None:
@@ -259,7 +286,7 @@ class PCX(BaseEstimator):
         )  # fmt: skip
         prototype_counts(self.n_prototypes, classes)  # a mistake here should not cost a whole pass
         extractor = Extractor(
-            engine, [self.layer], classes, weights_digest(model), self.concept_axis
+            engine, [self.layer], classes, weights_digest(model), self.concept_axis, self.concept
         )
         target: Target = "prediction" if self.unlabelled else "label"
         store = fill_store(
@@ -268,22 +295,34 @@ class PCX(BaseEstimator):
         _require_matching_labels(store)
         return self._bind(store, store.layers[0], source, extractor)
 
+    def _as_asked(self, store: RelevanceStore) -> RelevanceStore:
+        """A given store, with this estimator's class names. Other settings must be the store's."""
+        _require_matching_labels(store)
+        asked: dict[str, Any] = {"target": "prediction"} if self.unlabelled else {}
+        if isinstance(self.classes, Mapping):
+            asked["classes"] = [self.classes[key] for key in sorted(self.classes)]
+        require_match(store.fingerprint, asked, store.path, REFIT)
+        return store if self.class_names is None else store.renamed(self.class_names)
+
     def _bind(
         self, store: RelevanceStore, layer: str, data: Any = None, ready: Extractor | None = None
     ) -> Binding:
         if self.classes is not None and not isinstance(self.classes, Mapping):
             given = {"classes": np.asarray(self.classes).tolist()}
             require_match(store.fingerprint, given, store.path, REFIT)
-        settings = self.composite, self.device, self.precision, self.preprocessing
+        settings = self.composite, self.device, self.precision, self.preprocessing, self.concept
         return Binding(store, layer, self.model, *settings, data, ready)
 
     def _adopt(self, binding: Binding, fit: Fit) -> None:
         self.binding_, self.fit_ = binding, fit
         self.store_, self.layer_ = binding.store, fit.layer
         self.class_names_, self.mixtures_ = binding.store.classes.names, fit.bank.mixtures
+        self._explorer = Explorer(binding, fit, self.heatmap_composite, self.progress)
         self.model_name_: str | None = getattr(self.model, "hub_name", None)
 
     def _check_settings(self) -> None:
+        if not isinstance(self.random_state, Integral | None):
+            raise PCXError(f"random_state must be a whole number or None, not {self.random_state}.")
         if not (isinstance(self.power, Real) and 0 < self.power <= 1):
             raise PCXError(f"power must be above 0 and at most 1, not {self.power!r}.")
         self._check_rate()

@@ -1,5 +1,6 @@
 """Progress bars that appear only when work takes a while."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +8,9 @@ from tqdm import tqdm
 
 
 def progress_bar(what: str, show: bool, items: Iterable[Any] | None = None, **options: Any) -> Any:
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules  # a log file gets few lines
+    delay, interval = (2, 0.3) if watched else (10, 30)
     return tqdm(
-        items, desc=what, disable=not show, delay=2, mininterval=0.5, leave=False, **options
-    )
+        items, what, disable=not show, delay=delay, mininterval=interval, maxinterval=60,
+        leave=False, **options,
+    )  # fmt: skip

@@ -62,8 +62,9 @@ class Prediction:
 
     def headline(self) -> str:
         flagged = int(np.sum(self.is_outlier))
+        share = flagged / max(len(self), 1)
         return (
-            f"{flagged:,} of {len(self):,} predictions flagged ({flagged / max(len(self), 1):.1%}), "
+            f"{flagged:,} of {len(self):,} predictions flagged ({share:.1%}), "
             f"with {self.calibration} calibration"
         )
 

@@ -1,5 +1,6 @@
 """From new samples to a verdict on each."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,14 @@ class Rows(NamedTuple):
 
 def predicted_rows(binding: Binding, data: Any, progress: bool) -> Rows:
     if isinstance(data, RelevanceStore):
-        own = {key: binding.store.fingerprint[key] for key in ("weights", "composite", "classes")}
+        keys = ("weights", "composite", "classes", "concepts", "output")
+        own = {key: binding.store.fingerprint.get(key) for key in keys}
         require_match(data.fingerprint, own, data.path, REFIT)
+        axis = data.fingerprint["concept_axes"][data.layers.index(data.layer_name(binding.layer))]
+        require_match(
+            {"concept_axis": axis}, {"concept_axis": binding.concept_axis}, data.path, REFIT
+        )
+        binding.require_normalisation(data.description["normalisation"])
         vectors, totals = data.as_predicted(binding.layer, np.arange(len(data)))
         return Rows(data.indices, np.array(data.predictions), vectors, totals, data.files)
     source = binding.open(data)
@@ -42,6 +49,12 @@ def predicted_rows(binding: Binding, data: Any, progress: bool) -> Rows:
 
 
 def judge(rows: Rows, fit: Fit, names: list[str], false_alarm_rate: float) -> Prediction:
+    if not fit.calibration.can_flag(false_alarm_rate):
+        warnings.warn(
+            f"{len(fit.calibration.scores)} calibration samples are too few to flag anything at a "
+            f"false-alarm rate of {false_alarm_rate}. Calibrate on more, or raise the rate.",
+            stacklevel=3,
+        )
     match = fit.bank.match(rows.labels, rows.vectors)
     scores = fit.bank.scores(rows.labels, match.distance, rows.totals)
     p_values = fit.calibration.p_values(scores)

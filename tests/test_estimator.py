@@ -143,8 +143,8 @@ def test_an_image_folder_is_remembered_and_may_move(model, folder, tmp_path):
         loaded.predict(images(2))
     moved = shutil.move(folder, tmp_path / "moved")
     with pytest.raises(DataError, match="--data"):
-        loaded.plot_prototypes(1)
-    assert len(PCX.load(tmp_path / "run.h5", data=moved).plot_prototypes(1).axes) == 6
+        loaded.plot.prototypes(1)
+    assert len(PCX.load(tmp_path / "run.h5", data=moved).plot.prototypes(1).axes) == 6
 
 
 def test_a_network_that_memorises_photos_is_calibrated_on_views():
@@ -186,3 +186,32 @@ def test_bad_inputs_are_refused(run):
     for bad in (torch.zeros(0, 1, 28, 28), torch.zeros(2, 3, 28, 28), 7, "no such folder", []):
         with pytest.raises(pcx.PCXError):
             run.predict(bad)
+
+
+def test_the_same_weights_in_another_model_are_refused(run, model, test, tmp_path):
+    run.save(tmp_path / "run.h5")
+    other = copy.deepcopy(model)
+    other.features[0][2] = nn.Tanh()
+    with pytest.raises(MismatchError, match="computes something else"):
+        PCX.load(tmp_path / "run.h5", other).predict(test[0][:2])
+
+
+def test_preprocessing_is_never_guessed_wrong(model, folder, train):
+    steps = [T.Grayscale(), T.ToTensor()]
+    fitted = PCX(model, n_prototypes=1).fit(datasets.ImageFolder(folder, T.Compose(steps)))
+    with pytest.raises(MismatchError, match="preprocessing"):
+        fitted.predict(datasets.ImageFolder(folder, T.Compose([*steps, T.Normalize(0.2, 0.3)])))
+    with pytest.raises(DataError, match="preprocessing="):
+        PCX(model, n_prototypes=1).fit(train[0][:200] * 2 - 1).predict(folder)
+
+
+def test_tuples_and_loaders_lose_nothing(run, test):
+    class Mirrored(torch.utils.data.DataLoader):
+        def __iter__(self):
+            return (x.flip(3) for x in super().__iter__())
+
+    x = test[0][:12]
+    for form in (x.split(6), x.split(5), x.unbind(), Mirrored(x.flip(3), 5)):
+        np.testing.assert_allclose(run.transform(form), run.transform(x), atol=1e-5)
+    with pytest.raises(DataError, match="several inputs"):
+        run.predict((x, x > 0, test[1][:12]))

@@ -54,11 +54,11 @@ def _read_table(path: Path, folders: list[str]) -> ClassOption:
     )
     found: dict[str, tuple[int, list[str]]] = {}
     for line, cells in rows:
-        if folder := wanted.get(_key(cells[column], cased)):
-            if found.setdefault(folder, (line, cells))[1] != cells:
-                raise DataError(
-                    f"{path} has {folder} on lines {found[folder][0]} and {line}. Keep one."
-                )
+        folder = wanted.get(_key(cells[column], cased))
+        if folder and found.setdefault(folder, (line, cells))[1] != cells:
+            raise DataError(
+                f"{path} has {folder} on lines {found[folder][0]} and {line}. Keep one."
+            )
     if missing := [folder for folder in folders if folder not in found]:
         raise DataError(f"{path} has no row for the folder {missing[0]}. Add 'folder,output'.")
     table = [found[folder][1] for folder in folders]

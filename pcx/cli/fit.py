@@ -48,6 +48,8 @@ def fit(
     source = open_source(data, network)
     mapping = parse_classes(classes, source.class_names)
     count: Any = n_prototypes if n_prototypes == "auto" else int(n_prototypes)
+    # An earlier run stays until the new one is whole.
+    store = out.with_name(f".{out.name}.vectors") if overwrite and out.exists() else out
     run = PCX(
         network,
         layer,
@@ -57,7 +59,7 @@ def fit(
         class_names=mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
-        store=out,
+        store=store,
         device=options.pick_device(device),
         precision=precision,
         random_state=random_state,
@@ -67,6 +69,8 @@ def fit(
         run.calibrate(calibration)
     run.save(out)
     print(f"{run}\nWrote {out}")
+    if store != out:
+        store.unlink()
 
 
 def predict(

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pcx import __version__
-from pcx.cli import fit
+from pcx.cli import fit, inspect
 from pcx.errors import PCXError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (fit.demo, fit.fit, fit.predict, fit.layers):
+for command in (fit.demo, fit.fit, fit.predict, inspect.explain, fit.layers):
     app.command()(command)
 
 

@@ -26,6 +26,11 @@ def split_batch(item: Any) -> tuple[Inputs, Any]:
     """Inputs and labels from a tensor, a dict, or a tuple that starts with both."""
     labels = None
     if isinstance(item, tuple | list) and item:
+        if len(item) > 2 and getattr(item[1], "ndim", 0) > getattr(item[-1], "ndim", 0) == 1:
+            raise DataError(
+                "A batch seems to hold several inputs before its labels. Yield dicts instead, "
+                "with the model's argument names as keys and the labels under 'labels'."
+            )
         item, labels = item[0], item[1] if len(item) > 1 else None
     if isinstance(item, Mapping):
         inputs = {k: _as_tensor(v) for k, v in item.items() if k not in _LABEL_KEYS}

@@ -138,14 +138,16 @@ def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     majority = (votes >= 5) & (votes > 0.8 * counts[pairs[0]])
     source, usual = present[pairs[0, majority]], pairs[1, majority]
     swapped = (source != usual) & ~np.isin(usual, present[recall > 0.2])
-    if recall.mean() >= near_chance and swapped.sum() < max(1, len(present) / 10):
+    # A model may miss a rare class and still be right about what the labels mean.
+    mostly_right = (labels == predictions).mean() > 0.75 and np.isin(predictions, present).all()
+    if (recall.mean() >= near_chance or mostly_right) and swapped.sum() < max(1, len(present) / 10):
         return None
     example = ""
     if swapped.any():
         example = f" Label {source[swapped][0]} is mostly predicted as {usual[swapped][0]}."
     return (
-        f"The labels do not seem to match the model's outputs: accuracy is {recall.mean():.0%} "
-        f"over {len(present)} classes.{example} Pass classes=[...] (--classes) with the model "
+        f"The labels do not seem to match the model's outputs: accuracy is {recall.mean():.0%}, "
+        f"averaged over {len(present)} classes.{example} Pass classes=[...] (--classes) with the model "
         "output for each label, check the weights and the preprocessing, or fit by predicted "
         "class (unlabelled=True, --unlabelled)."
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from pcx.errors import DataError
@@ -33,7 +34,7 @@ class Display:
         return cls(low, np.maximum(high, low + 1e-12))
 
     def __call__(self, sample: Tensor) -> np.ndarray:
-        """An image as `(height, width, 3)` in 0 to 1; a signal or a table row as `(channels, time)`."""
+        """An image as `(height, width, 3)` in 0 to 1; a signal or row as `(channels, time)`."""
         if not sample.is_floating_point() or sample.ndim > 4:
             raise DataError(
                 "Only images, volumes, signals and table rows can be drawn, not tokens."
@@ -50,3 +51,15 @@ class Display:
 
 def _grey(channels: np.ndarray) -> np.ndarray:
     return np.repeat(channels.mean(0).clip(0, 1)[..., None], 3, axis=2)
+
+
+def smooth(heatmap: np.ndarray, width: float) -> np.ndarray:
+    """A heatmap for the eye, blurred over `width` of its side. A volume's slices are summed.
+
+    The strided shortcuts of ResNets pile relevance on a grid of single pixels. Capping the
+    largest values of a large map first keeps those from outshining the object.
+    """
+    heatmap = heatmap.sum(0) if heatmap.ndim == 3 else heatmap
+    if heatmap.size > 64**2 and (cap := np.quantile(np.abs(heatmap), 0.98)):
+        heatmap = heatmap.clip(-cap, cap)
+    return gaussian_filter(heatmap, width * max(heatmap.shape))

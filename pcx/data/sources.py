@@ -17,7 +17,7 @@ from torch.utils import data as torchdata
 
 from pcx.data import images
 from pcx.data.batches import Batch, Inputs, main_input, map_tensors, split_batch, take
-from pcx.data.preprocessing import preprocessing_of
+from pcx.data.preprocessing import as_preprocessing, normalisation_of, preprocessing_of
 from pcx.errors import DataError
 
 _EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
@@ -31,6 +31,7 @@ class Source:
     class_names: list[str] | None = None
     files: list[str] | None = None  # by data set index
     root: str | None = None
+    file_transform: Any = None
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:
@@ -43,15 +44,27 @@ class Source:
 
     def checksums(self, batch: Batch) -> np.ndarray:
         """For each row, a number that changes with the sample's content and label."""
-        rows = main_input(batch.inputs).detach().cpu()
-        contents: Iterable[Any] = [b""] * len(rows)
-        if not self.is_random:
-            contents = (row.contiguous().view(-1).view(torch.uint8).numpy().data for row in rows)
+        count, inputs = len(batch.indices), batch.inputs
+        values = [inputs] if isinstance(inputs, Tensor) else inputs.values()
+        tensors = [
+            v.detach().cpu() for v in values if isinstance(v, Tensor) and v.shape[:1] == (count,)
+        ]
+        contents = (
+            b"".join(
+                xxhash.xxh3_64_digest(_bytes_of(x[row])) for x in tensors if not self.is_random
+            )
+            for row in range(count)
+        )
         return _checksums(contents, batch.indices, batch.labels)
 
     def first_checksums(self, count: int) -> np.ndarray:
         """The checksums of the first `count` rows, for resuming. The model is not needed."""
         raise NotImplementedError
+
+    @cached_property
+    def normalisation(self) -> tuple[list[float], list[float]] | None:
+        """The mean and deviation by which images were normalised, where that is known."""
+        return normalisation_of(self.transform)
 
     def batch_size(self, device: torch.device) -> int:
         """On a CPU, few enough samples for the feature maps to stay in the cache."""
@@ -117,6 +130,25 @@ class Indexed(Source):
         return before != _generator_states() or not torch.equal(
             first.nan_to_num(), again.nan_to_num()
         )
+
+    @cached_property
+    def file_transform(self) -> Callable[[Image.Image], Any] | None:
+        """What turns an image file into a sample, if the transform alone does it."""
+        if not self.files or self.is_random or not isinstance(self._first, Tensor):
+            return None
+        image = images.read_image(self.files[self.indices[0]])
+        try:
+            again = self.transform(image)
+        except (TypeError, RuntimeError, ValueError):  # it expects what a custom loader gives
+            return None
+        same = isinstance(again, Tensor) and again.shape == self._first[0].shape
+        if not same or not torch.allclose(again.float(), self._first[0].float(), atol=1e-4):
+            return None
+        return as_preprocessing(self.transform, image) or self.transform
+
+    @cached_property
+    def normalisation(self) -> tuple[list[float], list[float]] | None:
+        return normalisation_of(self.transform) or normalisation_of(self.file_transform)
 
     def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
         return self.batches_of(self.indices[start:], device)
@@ -236,11 +268,15 @@ def open_source(
         return _open_images(data, transform or (preprocessing_of(model) if model else None))
     if isinstance(data, torchdata.DataLoader):
         streams = isinstance(data.dataset, torchdata.IterableDataset) or data.batch_sampler is None
+        streams |= type(data).__iter__ is not torchdata.DataLoader.__iter__  # it may change batches
         return Stream(data) if streams else Indexed(data.dataset, _sampled(data), data)
     if isinstance(data, torchdata.IterableDataset):
         return Stream(torchdata.DataLoader(data, batch_size=8, generator=torch.Generator()))
     if type(data) is torchdata.TensorDataset:
-        data = data.tensors
+        data = data.tensors if len(data.tensors) > 1 else data.tensors[0]
+    if _are_alike(data):  # such as x.split(100) or x.unbind()
+        are_batches = sample_ndim is not None and data[0].ndim > sample_ndim
+        return Stream(data) if are_batches or len(data[0]) != len(data[-1]) else Indexed(data)
     if _is_one_batch(data):
         inputs, labels = split_batch(data)
         labels = labels.cpu() if isinstance(labels, Tensor) else labels
@@ -257,11 +293,22 @@ def open_source(
     )
 
 
+def single_input(data: Any, model: nn.Module | None = None) -> Inputs:
+    """The batch of the one sample that `data` holds."""
+    source = open_source(data, model)
+    if source.size != 1:
+        raise DataError(
+            f"This explains one input, but got {source.size or 'a stream of them'}. Pass one, with "
+            "its batch axis: x[:1], or x[None] for a single image."
+        )
+    return source.example()
+
+
 def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> Source:
     if transform is None:
         raise DataError(
-            "pcx does not know how this model preprocesses images. Pass a Dataset with its "
-            "transform, or set model.preprocessing = pcx.Preprocessing(...)."
+            "pcx does not know how to preprocess image files for this model or run. Pass a "
+            "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
         )
     if isinstance(data, str | Path) and Path(data).is_dir():
         return Indexed(images.image_folder(data, transform))
@@ -275,11 +322,18 @@ def _all_of(data: Any, kind: Any) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(x, kind) for x in data)
 
 
+def _are_alike(data: Any) -> bool:
+    if not _all_of(data, Tensor | np.ndarray):
+        return False
+    return len({(x.ndim, x.shape[1:], x.dtype) for x in data}) == 1
+
+
 def _is_one_batch(data: Any) -> bool:
     arrays = Tensor | np.ndarray | Mapping
     if isinstance(data, list | tuple) and data and isinstance(data[0], arrays):
-        # (inputs, labels), as opposed to a list of samples, which all have one shape.
-        return isinstance(data, tuple) or (len(data) == 2 and _ndim(data[0]) != _ndim(data[1]))
+        if isinstance(data[0], Mapping):  # (inputs, labels), or else a list of samples
+            return len(data) == 2 and not isinstance(data[1], Mapping)
+        return isinstance(data, tuple) or (len(data) == 2 and data[0].ndim != _ndim(data[1]))
     return isinstance(data, arrays)
 
 
@@ -306,6 +360,10 @@ def _sampled(loader: torchdata.DataLoader[Any]) -> np.ndarray:
         return np.unique(np.asarray(sampler.indices, dtype=np.int64))
     drawn = chain.from_iterable(loader.batch_sampler or ()) if sampler is None else sampler
     return np.unique(np.fromiter(drawn, np.int64))
+
+
+def _bytes_of(x: Tensor) -> memoryview:
+    return x.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.ndarray:

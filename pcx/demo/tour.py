@@ -12,9 +12,7 @@ def run_demo(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     images, labels = fashion.load("train")
     images, marked = fashion.watermarked(images, labels)
-    print(
-        f"1. Training on {len(images):,} Fashion-MNIST images; {len(marked)} shirts carry a watermark."
-    )
+    print(f"1. Training on {len(images):,} images; {len(marked)} shirts carry a watermark.")
     model = fashion.train(images, labels)
     torch.save(model.state_dict(), folder / "weights.pt")
 
@@ -27,5 +25,5 @@ def run_demo(folder: Path) -> None:
     print("Unseen clothes:    ", run.predict(fashion.load("test")[0]).headline())
     print("Handwritten digits:", run.predict(fashion.foreign_images()).headline())
 
-    run.plot_prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
+    run.plot.prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
     print(f"\n4. The shirt's prototypes are drawn in {folder / 'prototypes.png'}.")

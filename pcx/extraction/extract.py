@@ -19,6 +19,7 @@ from pcx.data.sources import Indexed, Source, open_source
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor, Target
 from pcx.progress import progress_bar
+from pcx.relevance.composites import describe_object
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import weights_digest
 from pcx.store.files import ScratchFolder, only_writer, require_match
@@ -38,6 +39,7 @@ def extract(
     device: str | torch.device | None = None,
     precision: str = "float32",
     concept_axis: int | Mapping[str, int] | None = None,
+    concept: Any = None,
     output: int | str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -57,7 +59,7 @@ def extract(
     class_map = map_classes(
         classes, source.class_names, engine.n_outputs, labelled=target == "label"
     )
-    extractor = Extractor(engine, names, class_map, weights_digest(model), concept_axis)
+    extractor = Extractor(engine, names, class_map, weights_digest(model), concept_axis, concept)
     # Named classes that cannot be the model's are an error. Bare numbers may be chosen targets.
     strict = bool(source.class_names) and len(source.class_names or ()) != len(class_map)
     return fill_store(extractor, source, path, target, overwrite, strict, progress)
@@ -84,7 +86,9 @@ def fill_store(
         if file.exists() and not overwrite:
             store = RelevanceStore(file)
             require_match(store.fingerprint, fingerprint, file, START_OVER)
+            require_same_behaviour(store, extractor.engine, START_OVER)
             _require_same_rows(source, store.checksums, file, whole=True)
+            store = store.renamed(extractor.classes.names)
             store.description = {
                 **_description(extractor, source),
                 "has_files": store.files is not None,
@@ -105,6 +109,15 @@ def fill_store(
                 warnings.warn(problem, stacklevel=3)
         writer.publish(_description(extractor, source), _relative_files(source))
     return RelevanceStore(file, scratch)
+
+
+def require_same_behaviour(store: RelevanceStore, engine: Engine, remedy: str) -> None:
+    stored, now = store.description.get("probe"), engine.probe(store.description["input_shape"])
+    if stored and now and not np.allclose(now, stored, atol=1e-2 * np.abs(stored).max()):
+        raise MismatchError(
+            f"{store.path} was made with the same weights in a model that computes something "
+            f"else, such as with another activation. {remedy}"
+        )
 
 
 def _check_resumed(source: Source, writer: StoreWriter, overwrite: bool) -> None:
@@ -146,10 +159,16 @@ def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[s
     first = main_input(source.example())[0].double()
     # A transform's text says nothing about a lambda in it, but its result does.
     result = "random" if source.is_random else f"{first.mean():.3g} +- {first.std():.3g}"
+    if not source.is_random:  # and this changes if channels or pixels are reordered
+        result += (
+            f", pattern {first.flatten().cpu() @ torch.linspace(-1, 1, first.numel()).double():.3g}"
+        )
+    defined = {x.name: describe_object(x.definition) for x in extractor.layers if x.definition}
     return {
         "weights": extractor.weights,
         "layers": [layer.name for layer in extractor.layers],
         "concept_axes": [layer.axis for layer in extractor.layers],
+        "concepts": defined or None,
         "composite": extractor.engine.composite,
         "precision": "bfloat16" if extractor.engine.dtype else "float32",
         "output": extractor.engine.network.output,
@@ -161,19 +180,17 @@ def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[s
 
 
 def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
-    plain = None
-    if source.files and not source.is_random:
-        image = images.read_image(source.files[0])
-        plain = preprocessing.as_preprocessing(source.transform, image)
-    normalisation = preprocessing.normalisation_of(source.transform)
+    plain, normalisation = source.file_transform, source.normalisation
+    shape = list(main_input(source.example()).shape[1:])
     display = Display.estimated(main_input(source.example(1 if normalisation else 32)))
     return {
         "value_range": [display.black.tolist(), display.white.tolist()],
         "class_names": extractor.classes.names,
         "aliases": extractor.aliases,
-        "input_shape": list(main_input(source.example()).shape[1:]),
+        "probe": extractor.engine.probe(shape),
+        "input_shape": shape,
         "normalisation": normalisation,
-        "preprocessing": plain and asdict(plain),
+        "preprocessing": asdict(plain) if isinstance(plain, preprocessing.Preprocessing) else None,
         "random": source.is_random,
         "root": _root(source),
     }

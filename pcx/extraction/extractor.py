@@ -1,7 +1,7 @@
 """One batch in, its rows of a store out."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -29,19 +29,23 @@ class Extractor:
         classes: ClassMap,
         weights: str,
         concept_axis: int | Mapping[str, int] | None = None,
+        concept: Any = None,
     ) -> None:
         self.engine, self.classes, self.weights = engine, classes, weights
-        found = engine.select(layers, concept_axis)
+        found = engine.select(layers, concept_axis, concept)
         self.aliases = {name: x.name for name, x in zip(layers, found, strict=True) if name}
         self.layers: list[Layer] = list({layer.name: layer for layer in found}.values())
         self._outputs = torch.tensor(classes.outputs, device=engine.device)
 
-    def predicted(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Predicted labels, and the first layer's vectors and totals for them."""
+    def predicted(
+        self, batch: Batch, label: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Predicted labels, and the first layer's vectors and totals for them or for `label`."""
         with own_torch_state(self.engine.device):
             trace = self.engine.forward(batch.inputs, self.layers)
             labels = trace.logits.detach()[:, self._outputs].argmax(1)
-            vectors, totals, _ = self.engine.concepts(trace, self.layers, self._outputs[labels])[0]
+            targets = labels if label is None else torch.full_like(labels, label)
+            vectors, totals, _ = self.engine.concepts(trace, self.layers, self._outputs[targets])[0]
         _require_finite(batch, totals + trace.logits.detach().sum(1))
         return labels.cpu().numpy(), vectors.cpu().numpy(), totals.cpu().numpy()
 

@@ -3,22 +3,57 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from pcx.plots import style
 
+Rows = Mapping[str, Sequence[np.ndarray]]
 
-def plot_gallery(title: str, rows: Mapping[str, Sequence[np.ndarray]]) -> Figure:
+
+def plot_gallery(title: str, rows: Rows) -> Figure:
     """One labelled row of pictures for each entry."""
-    longest = max(len(line) for label in rows for line in label.splitlines())
-    is_signal = any(pictures[0].ndim == 2 for pictures in rows.values() if pictures)
-    widths = [1.6 if is_signal else 1.0] * max(3, *map(len, rows.values()))
-    figure, spec = style.grid(widths, len(rows), (0.3 + 0.075 * longest, 0.45))
+    widths = style.tile_widths(rows.values(), 3)
+    figure, spec = style.grid(widths, [1.0] * len(rows), (style.label_room(rows), 0.45))
     for row, (label, pictures) in enumerate(rows.items()):
-        for column, picture in enumerate(pictures):
-            ax = figure.add_subplot(spec[row, column])
-            style.draw_sample(ax, picture)
-            if column == 0:
-                style.label_row(ax, label)
+        style.label_row(style.draw_row(figure, spec, row, 0, pictures), label)
     style.heading(figure, title)
+    return figure
+
+
+def plot_matrix(
+    title: str, concepts: Rows, prototypes: Mapping[str, np.ndarray], values: np.ndarray
+) -> Figure:
+    """Concepts in rows with their reference samples, prototypes in columns, and their shares."""
+    widths = style.tile_widths(concepts.values(), 1)
+    first = len(widths) + 1
+    widths = [*widths, 0.12, *widths[:1] * len(prototypes)]
+    names = [style.wrap(name, 14) for name in prototypes]
+    top = 0.55 + 0.15 * max(name.count("\n") + 1 for name in names)
+    figure, spec = style.grid(
+        widths, [1.0] * (len(concepts) + 1), (style.label_room(concepts), top)
+    )
+    for column, (name, picture) in enumerate(zip(names, prototypes.values(), strict=True), first):
+        style.draw_row(figure, spec, 0, column, [picture]).set_title(style.plain(name), fontsize=9)
+    style.caption(figure.add_subplot(spec[0, : first - 1]), "Samples that use the concept most")
+    limit = np.abs(values).max() or 1
+    for row, (label, pictures) in enumerate(concepts.items(), 1):
+        style.label_row(style.draw_row(figure, spec, row, 0, pictures), label)
+        for column, value in enumerate(values[row - 1], first):
+            ax = style.bare(figure.add_subplot(spec[row, column]))
+            ax.set_facecolor(colormaps[style.DIVERGING](0.5 + 0.42 * value / limit))
+            ink = "white" if abs(value) > 0.65 * limit else "black"
+            ax.text(0.5, 0.5, f"{value:.1%}", ha="center", va="center", color=ink, fontsize=11)
+    style.heading(figure, title)
+    return figure
+
+
+def plot_heatmaps(picture: np.ndarray, heatmaps: Mapping[str, np.ndarray]) -> Figure:
+    widths = [1.5 * style.tile_widths([[picture]], 1)[0]] * (len(heatmaps) + 1)
+    figure, spec = style.grid(widths, [1.5], (0.08, 0.45))
+    style.draw_row(figure, spec, 0, 0, [picture]).set_title("Input", fontsize=9)
+    for column, (name, heatmap) in enumerate(heatmaps.items(), 1):
+        ax = figure.add_subplot(spec[0, column])
+        style.draw_heatmap(ax, picture, heatmap)
+        ax.set_title(style.plain(style.wrap(name, 22)), fontsize=9)
     return figure

@@ -1,17 +1,23 @@
 """What all figures share: colour-blind-safe colours, and how one sample is drawn."""
 
+import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from pcx.data.display import smooth
 
 # The palette of Okabe and Ito.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000"]
 BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], COLOURS[5], "#8a8a8a"
 DIVERGING = "RdBu_r"
 TILE = 1.05  # inches
+_LABEL_WIDTH = 22  # characters
 
 
 def plain(text: str) -> str:
@@ -26,13 +32,32 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float]) -> Axes:
     return ax
 
 
-def grid(widths: list[float], rows: int, extra: tuple[float, float]) -> tuple[Figure, Any]:
-    """Rows of cells, `widths` in tiles. `extra` is the room in inches for labels and titles."""
-    size = (TILE * sum(widths) + extra[0], TILE * rows + extra[1])
+def wrap(text: str, width: int) -> str:
+    return "\n".join(textwrap.fill(line, width, max_lines=4) for line in text.splitlines())
+
+
+def label_room(labels: Iterable[str]) -> float:
+    """The inches that `label_row` needs."""
+    lines = (line for label in labels for line in wrap(label, _LABEL_WIDTH).splitlines())
+    return 0.3 + 0.075 * max(map(len, lines), default=0)
+
+
+def tile_widths(rows: Iterable[Sequence[np.ndarray]], least: int) -> list[float]:
+    """A width for each picture of the longest row. Signals get wider tiles than images."""
+    rows = list(rows)
+    is_signal = any(picture.ndim == 2 for row in rows for picture in row)
+    return [1.6 if is_signal else 1.0] * max([least, *map(len, rows)])
+
+
+def grid(
+    widths: list[float], heights: list[float], extra: tuple[float, float]
+) -> tuple[Figure, Any]:
+    """Cells measured in tiles. `extra` is the room in inches on the left and at the top."""
+    size = (TILE * sum(widths) + extra[0] + 0.08, TILE * sum(heights) + extra[1] + 0.08)
     figure = plt.figure(figsize=size)
     spec = figure.add_gridspec(
-        rows, len(widths), width_ratios=widths, wspace=0.05, hspace=0.06,
-        left=extra[0] / size[0], right=1 - 0.08 / size[0],
+        len(heights), len(widths), width_ratios=widths, height_ratios=heights,
+        wspace=0.05, hspace=0.05, left=extra[0] / size[0], right=1 - 0.08 / size[0],
         top=1 - extra[1] / size[1], bottom=0.08 / size[1],
     )  # fmt: skip
     return figure, spec
@@ -54,8 +79,40 @@ def draw_sample(ax: Axes, picture: np.ndarray) -> None:
     bare(ax)
 
 
+def draw_row(
+    figure: Figure, spec: Any, row: int, column: int, pictures: Sequence[np.ndarray]
+) -> Axes:
+    """Pictures side by side from one cell on. Returns the first one's axes."""
+    axes = [bare(figure.add_subplot(spec[row, column + i])) for i in range(len(pictures) or 1)]
+    for ax, picture in zip(axes, pictures, strict=False):
+        draw_sample(ax, picture)
+    if not pictures:
+        axes[0].text(0.5, 0.5, "none", ha="center", va="center", color=GREY)
+    return axes[0]
+
+
+def draw_heatmap(ax: Axes, picture: np.ndarray, heatmap: np.ndarray) -> None:
+    """Red for and blue against the class, centred on zero, over a faint copy of the sample."""
+    heatmap = smooth(heatmap, 1 / 64)
+    limit = np.abs(heatmap).max() or 1
+    colours = colormaps[DIVERGING](0.5 + 0.45 * heatmap / limit)[..., :3]
+    if picture.ndim == 3:
+        draw_sample(ax, colours * (0.72 + 0.28 * picture.mean(2, keepdims=True)))
+        return
+    draw_sample(ax, picture)
+    extent = (-0.5, len(heatmap) - 0.5, *ax.get_ylim())
+    ax.imshow(colours[None], extent=extent, aspect="auto", alpha=0.7)
+
+
+def caption(ax: Axes, text: str) -> None:
+    ax.axis("off")
+    ax.text(0.5, 0.02, text, ha="center", va="bottom", fontsize=9)
+
+
 def label_row(ax: Axes, text: str) -> None:
-    ax.set_ylabel(plain(text), rotation=0, ha="right", va="center", fontsize=9, labelpad=8)
+    ax.set_ylabel(
+        plain(wrap(text, _LABEL_WIDTH)), rotation=0, ha="right", va="center", fontsize=9, labelpad=8
+    )
 
 
 def heading(figure: Figure, text: str) -> None:

@@ -33,6 +33,11 @@ class Members:
         distances = euclidean_distances(self.vectors[own], self.means[[prototype]])[:, 0]
         return self.rows[own][np.argsort(distances, kind="stable")[:count]]
 
+    def top_concepts(self, each: int) -> list[int]:
+        """The `each` largest concepts of every prototype, without repeats."""
+        largest = np.argsort(-np.abs(self.means), axis=1, kind="stable")[:, :each]
+        return list(dict.fromkeys(largest.ravel().tolist()))
+
     def require_prototype(self, prototype: int) -> int:
         if prototype not in range(len(self.means)):
             raise DataError(

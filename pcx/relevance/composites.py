@@ -1,22 +1,26 @@
 """What `composite=` can name, and which rule it gives each operation."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
 from zennit import rules as stock
 from zennit import types
 from zennit.canonizers import Canonizer, CompositeCanonizer, MergeBatchNorm
-from zennit.composites import COMPOSITES
+from zennit.composites import COMPOSITES as ZENNIT_COMPOSITES
 from zennit.core import BasicHook, Composite, Hook
 from zennit.layer import Sum
 
 from pcx.errors import ModelError
+from pcx.relevance.gamma import SignedGamma, SignedGammaComposite
 from pcx.relevance.operations import MODULE_RULES
 
+COMPOSITES = ChainMap({"signed_gamma": SignedGammaComposite}, ZENNIT_COMPOSITES)
 ACTIVATION_SCORES = ("max_activation", "mean_activation")
 _WITHOUT_HOOKS = ("epsilon", "input_x_gradient", *ACTIVATION_SCORES)
 
@@ -32,7 +36,15 @@ SITES: dict[str, nn.Module] = {
     "relu": nn.ReLU(),
 }
 WEIGHTED = frozenset(SITES) - {"batch_norm", "relu"}
-_PROPORTIONAL = (stock.Epsilon, stock.ZPlus, stock.Gamma, stock.AlphaBeta, stock.Norm, stock.Pass)
+_PROPORTIONAL = (
+    SignedGamma,
+    stock.Epsilon,
+    stock.ZPlus,
+    stock.Gamma,
+    stock.AlphaBeta,
+    stock.Norm,
+    stock.Pass,
+)
 
 
 class RuleBook:
@@ -133,7 +145,7 @@ def describe(composite: str | Composite) -> str:
             plain = kind is type(composite) and not _needs_arguments(name)
             if plain and _settings(kind(), set()) == settings:
                 return name
-        return f"{type(composite).__name__}#{xxhash.xxh3_64_hexdigest(repr(settings).encode())}"
+        return describe_object(composite)
     if composite not in _names():
         raise ModelError(
             f"Unknown composite {composite!r}. Pass a zennit Composite or one of: "
@@ -142,12 +154,20 @@ def describe(composite: str | Composite) -> str:
     return composite
 
 
+def describe_object(value: object) -> str:
+    """An object's class, and a checksum of its settings."""
+    digest = xxhash.xxh3_64_hexdigest(repr(_settings(value, set())).encode())
+    return f"{type(value).__name__}#{digest}"
+
+
 def _settings(value: Any, seen: set[int]) -> Any:
     """Everything that configures `value`. zennit keeps gamma and the like in closures."""
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, torch.Tensor):
-        return xxhash.xxh3_64_hexdigest(value.detach().cpu().double().numpy().tobytes())
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return xxhash.xxh3_64_hexdigest(
+            torch.as_tensor(value).detach().cpu().double().numpy().tobytes()
+        )
     if isinstance(value, type | nn.Module) or inspect.ismodule(value) or id(value) in seen:
         return getattr(value, "__name__", type(value).__name__)
     seen = seen | {id(value)}

@@ -1,7 +1,8 @@
 """Concept vectors for batches of inputs."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,12 @@ class Engine:
             pair = map_tensors(example, lambda x: x[[0, -1]] if x.ndim else x)
             expected = self._run_as_written(pair)
             trace = self.network.forward(pair, None, to_input=True)
-            self._require_same_logits(trace, expected)
+            try:
+                self._require_same_logits(trace, expected)
+            except ModelError:  # perhaps the model relies on changing such an alias in place
+                self.network.may_split_aliases = False
+                trace = self.network.forward(pair, None, to_input=True)
+                self._require_same_logits(trace, expected)
             self.layers = Layers(self.network, trace)
             self.n_outputs = trace.logits.shape[1]
         self._expected = pair, expected
@@ -83,23 +89,40 @@ class Engine:
                 "training=self.training."
             )
 
+    def probe(self, shape: Sequence[int]) -> list[float] | None:
+        """The output for a fixed input. It tells models apart that only share their weights."""
+        pair = self._expected[0]
+        if not isinstance(pair, Tensor) or not pair.is_floating_point():
+            return None
+        x = torch.arange(math.prod(shape), dtype=torch.float64).mul(0.37).sin().view(1, *shape)
+        with own_torch_state(self.device):
+            try:
+                trace = self.network.forward(x, [])
+            except RuntimeError:  # some models need two samples
+                return None
+        return trace.logits[0, :16].nan_to_num().tolist()
+
     def select(
-        self, names: Sequence[str | None], axes: int | Mapping[str, int] | None = None
+        self, names: Sequence[str | None], axis: Any = None, concept: Any = None
     ) -> list[Layer]:
-        """Find layers by name, and check that recording them leaves the logits as they are."""
-        layers = [
-            self.layers.find(name, axes.get(name or "") if isinstance(axes, Mapping) else axes)
-            for name in names
-        ]
+        """Find layers by name, and check that recording them leaves the logits as they are.
+
+        `axis` and `concept` define the concepts, for all layers or as mappings by layer.
+        """
+
+        def own(option: Any, name: str | None) -> Any:
+            return option.get(name) if isinstance(option, Mapping) else option
+
+        layers = [self.layers.find(name, own(axis, name), own(concept, name)) for name in names]
         for layer in layers:
             if layer.concepts > MAX_CONCEPTS:
                 raise ModelError(
                     f"{layer.name!r} has {layer.concepts:,} concepts; the limit is "
                     f"{MAX_CONCEPTS:,}. Choose a layer before the flattening."
                 )
-            weight = getattr(self.network.modules[layer.site.module], "weight", None)
-            if self.composite in (*ACTIVATION_SCORES, "input_x_gradient") and weight is not None:
-                self.network.folds.keep_apart(weight)  # these scores read the layer's own output
+            made_by = self.layers.sightings[layer.site].role.made_by
+            if made_by and self.composite in (*ACTIVATION_SCORES, "input_x_gradient"):
+                self.network.folds.keep_apart(made_by[0])  # these scores read the raw output
         pair, expected = self._expected
         with own_torch_state(self.device):
             self._require_same_logits(
@@ -129,6 +152,8 @@ class Engine:
                 )
             if layer.site not in trace.recorded:
                 raise ModelError(f"{layer.name!r} does not run for every input. Choose another.")
+            if trace.recorded[layer.site].shape[layer.batch_axis or 0] != len(trace.logits):
+                raise ModelError(f"{layer.name!r} has no axis of samples in front. Choose another.")
         if self.network.rules.is_lrp and trace.logits.grad_fn is not None:
             graph.require_rules(trace.logits.grad_fn)
         return trace

@@ -27,10 +27,12 @@ from pcx.relevance.roles import (
     tensors_in,
 )
 from pcx.relevance.saved import SavedTensors
+from pcx.relevance.signature import Squash
 from pcx.relevance.zennit_rules import CallModule, apply_rule
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
-_SQUASHING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid"})
+_SQUASHING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "hardsigmoid"})
+_MATRIX_PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "addmm", "einsum", "tensordot"})
 _SHAPE_FROM_OTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _TRANSPOSES = (Tensor.T, Tensor.mT)  # the only attributes that hand data on
 _CHANNELS_LAST = frozenset({"linear", "embedding"})
@@ -64,7 +66,7 @@ class Interpreter(TorchFunctionMode):
         self.paused = False
         self.layers_run = 0
         self.embedded: Tensor | None = None  # where the relevance of token inputs is read
-        self.squashed: list[tuple[Tensor, Tensor]] = []  # before and after a softmax or sigmoid
+        self.squashed: list[Squash] = []
         self._layer_calls: dict[Tensor, Call] = {}
 
     @contextmanager
@@ -105,8 +107,9 @@ class Interpreter(TorchFunctionMode):
 
     def _run(self, name: str, call: Call, data: list[Tensor], in_place: bool) -> Any:
         rule = self._rule(name, call, data)
-        if name in WEIGHTED:
+        if name in WEIGHTED or (name in _MATRIX_PRODUCTS and len(data) == 1):
             self.layers_run += 1
+        if name in WEIGHTED:
             weight = call.get(1, "weight")
             self._layer_calls[weight] = call.set(0, "input", None)
             call = self.folds.apply(call)
@@ -133,7 +136,7 @@ class Interpreter(TorchFunctionMode):
             call = _out_of_place(call)
         output = (rule or Call.run)(call)
         if squashes:
-            self.squashed.append((call.input, output))
+            self.squashed.append(Squash(call.input, output, self.layers_run))
         return target.copy_(output) if in_place else output
 
     def _rule(self, name: str, call: Call, data: list[Tensor]) -> operations.Rule | None:

@@ -3,7 +3,9 @@
 import difflib
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,6 @@ from torch import Tensor, nn
 from pcx.errors import ModelError
 from pcx.relevance import graph
 from pcx.relevance.network import Network, Site, Trace
-from pcx.relevance.roles import Role, role_of
 
 _NAME = re.compile(r"(?P<module>.*?)(@(?P<call>\d+))?(\[(?P<part>\w+)\])?")
 
@@ -25,13 +26,16 @@ class Layer:
     axis: int | None  # of the concepts
     reached: bool  # whether the logits depend on it
     bypassed: bool  # whether some path from the input to the logits avoids it
+    definition: Any = field(default=None, compare=False)  # a zennit-crp Concept, if not channels
 
     @property
     def usable(self) -> bool:
         return self.reached and self.batch_axis is not None and len(self.shape) > 1
 
-    @property
+    @cached_property
     def concepts(self) -> int:
+        if self.definition is not None:
+            return self.flat(torch.ones(self.shape)).shape[1]
         assert self.axis is not None
         return self.shape[self.axis]
 
@@ -42,6 +46,11 @@ class Layer:
 
     def flat(self, tensor: Tensor) -> Tensor:
         """This layer's tensor as `(samples, concepts, positions)`."""
+        if self.definition is not None:
+            sums = self.definition.attribute(
+                tensor.contiguous(), layer_name=self.name, abs_norm=False
+            )
+            return sums.unsqueeze(-1)
         return self.concepts_first(tensor).unsqueeze(-1).flatten(2)
 
 
@@ -61,13 +70,15 @@ class Layers:
         for site, tensor in trace.recorded.items():
             shape, node = tuple(tensor.shape), _node(tensor)
             batch_axis = next((i for i, n in enumerate(shape[:2]) if n == len(trace.logits)), None)
-            axis = 1 if tensor.ndim == 2 else (role_of(tensor) or Role()).axis
+            axis = 1 if tensor.ndim == 2 else trace.sightings[site].role.axis
             self.all[site] = Layer(
                 self._name(site), site, shape, batch_axis, None if axis == batch_axis else axis,
                 reached=node in reached, bypassed=node not in main_path,
             )  # fmt: skip
-        self._same_as = trace.same_as
-        self._hidden = {s for s, count in trace.layers_before.items() if count < trace.layers_run}
+        self.sightings = trace.sightings
+        self._hidden = {
+            s for s, seen in self.sightings.items() if seen.layers_before < trace.layers_run
+        }
 
     def _name(self, site: Site) -> str:
         call = f"@{site.call}" if self.calls[site.module] > 1 else ""
@@ -93,13 +104,13 @@ class Layers:
         def merit(layer: Layer) -> tuple[int, ...]:
             is_map = math.prod(layer.shape) > layer.concepts * layer.shape[layer.batch_axis or 0]
             weighted = _ends_in_weights(self._modules[layer.site.module])
-            first = self._same_as[layer.site]
+            first = self.sightings[layer.site].first
             plain = layer.name == layer.site.module
             return not layer.bypassed, is_map, weighted, order[first], plain, order[layer.site]
 
         return max(hidden, key=merit)
 
-    def find(self, name: str | None, axis: int | None = None) -> Layer:
+    def find(self, name: str | None, axis: int | None = None, definition: Any = None) -> Layer:
         """The layer called `name`, `name@call` or `name[part]`; None gives the default."""
         layer = self.default() if name is None else self.all[self._site(name)]
         if not layer.reached:
@@ -112,6 +123,12 @@ class Layers:
                 f"{name!r} returns the shape {layer.shape}, which lacks an axis of samples or "
                 "of concepts. pcx.check lists the usable layers."
             )
+        if definition is not None:
+            if not all(callable(getattr(definition, m, None)) for m in ("attribute", "mask")):
+                raise ModelError(f"concept= takes a zennit-crp Concept, not {definition!r}.")
+            if type(definition).__name__ != "ChannelConcept":
+                return replace(layer, axis=layer.axis or 1, definition=definition)
+            axis = 1
         if axis is not None:
             ndim = len(layer.shape)
             if not -ndim <= axis < ndim or axis % ndim == layer.batch_axis:
@@ -142,7 +159,7 @@ class Layers:
             )
         sites = self._parts.get((module, call), [])
         if not sites:
-            raise ModelError(f"{module!r} returns no floating-point tensor made from the input.")
+            raise ModelError(f"{module!r} returns no new floating-point tensor. Choose another.")
         if match["part"] is not None:
             chosen = [site for site in sites if str(site.part) == match["part"]]
         else:

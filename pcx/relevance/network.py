@@ -32,6 +32,14 @@ class Site(NamedTuple):
     part: int | str = 0
 
 
+class Sighting(NamedTuple):
+    """What a survey notes of a site."""
+
+    role: Role
+    first: Site  # where the same tensor was first returned
+    layers_before: int
+
+
 @dataclass
 class Trace:
     """What a forward pass leaves behind. Its tensors are nodes of one autograd graph."""
@@ -41,8 +49,7 @@ class Trace:
     source: Tensor = field(init=False)  # the input, or for tokens their embeddings
     recorded: dict[Site, Tensor] = field(default_factory=dict)
     calls: Counter[str] = field(default_factory=Counter)
-    layers_before: dict[Site, int] = field(default_factory=dict)
-    same_as: dict[Site, Site] = field(default_factory=dict)  # where a tensor was first returned
+    sightings: dict[Site, Sighting] = field(default_factory=dict)  # only in a survey
     layers_run: int = 0
 
 
@@ -56,6 +63,8 @@ class Network:
         self.rules = RuleBook(composite, model)
         self.modules = dict(model.named_modules())
         self.folds, self.kernels = Folds(), Kernels()
+        # Recording a module that returns its own input makes two tensors of one.
+        self.may_split_aliases = True
         self.device = device_of(model)
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
 
@@ -72,7 +81,7 @@ class Network:
         to_input: bool = False,
         dtype: torch.dtype | None = None,
     ) -> Trace:
-        """Run the model and record `sites` (None: all).
+        """Run the model and record `sites`; None surveys them all.
 
         Gradients start at the earliest recorded site unless `to_input` is set; everything below
         runs as plain inference. `dtype` is a lower precision to compute in.
@@ -99,9 +108,9 @@ class Network:
             stack.callback(mode.saved.release)
             if self.rules.watches_modules:
                 self._attach_rules(stack, mode)
-            seen: dict[Tensor, Site] = {}
+            seen: dict[Any, Site] = {}
             for name in self.modules.keys() - {""} if sites is None else {s.module for s in sites}:
-                record = partial(_record, trace, mode, sites, seen, name)
+                record = partial(_record, trace, mode, sites, seen, self.may_split_aliases, name)
                 stack.enter_context(self.modules[name].register_forward_hook(record))
             lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
             with lowered, mode.saved.hooks(), mode:
@@ -109,7 +118,7 @@ class Network:
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
         self.output, scores = select_logits(output, self.output, len(main))
-        trace.returned, trace.logits = scores, class_scores(scores, mode.squashed)
+        trace.returned, trace.logits = scores, class_scores(scores, mode.squashed, mode.layers_run)
         trace.layers_run = mode.layers_run
         if mode.embedded is not None:
             trace.source = mode.embedded
@@ -163,7 +172,8 @@ def _record(
     trace: Trace,
     mode: Interpreter,
     sites: set[Site] | None,
-    seen: dict[Tensor, Site],
+    seen: dict[Any, Site],
+    may_split: bool,
     name: str,
     module: nn.Module,
     args: Any,
@@ -178,13 +188,15 @@ def _record(
             site = Site(name, call, part)
             if not (is_data(tensor) if sites is None else site in sites):
                 continue
+            if not may_split and any(tensor is argument for argument in args):
+                continue
             # One copy stays as it is; the model goes on with another, perhaps in place.
             kept = assign(tensor.clone().requires_grad_(), role_of(tensor))
             handed_on = assign(kept.clone(), role_of(tensor))
-            trace.recorded[site], trace.layers_before[site] = kept, mode.layers_run
-            unchanged = tensor._version == 0 and tensor in seen
-            trace.same_as[site] = seen[handed_on] = seen[tensor] if unchanged else site
-            output = _with_part(output, part, handed_on)
+            trace.recorded[site], output = kept, _with_part(output, part, handed_on)
+            if sites is None:
+                first = seen[handed_on.grad_fn] = seen.get(tensor.grad_fn, site)
+                trace.sightings[site] = Sighting(role_of(tensor) or Role(), first, mode.layers_run)
     return output
 
 

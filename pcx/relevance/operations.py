@@ -59,7 +59,7 @@ def product(call: Call) -> Tensor:
     is_elementwise = "mul" in call.function.__name__ and "mat" not in call.function.__name__
     gate = _find_gate(first, second, broadcast=is_elementwise)
     if gate is None:
-        return _halved(call.run())
+        return _shared(call.run(), [first, second])
     return call.constant(gate, ("input", "other")[gate]).run()
 
 
@@ -77,7 +77,7 @@ def einsum(call: Call) -> Tensor:
         return call.run()
     gate = _find_gate(*(operands[i] for i in data), broadcast=False) if len(data) == 2 else None
     if gate is None:
-        return _halved(call.run(), len(data))
+        return _shared(call.run(), [operands[i] for i in data])
     operands[data[gate]] = operands[data[gate]].detach()
     return torch.einsum(equation, *operands)
 
@@ -90,12 +90,16 @@ def _find_gate(*factors: Tensor, broadcast: bool) -> int | None:
     return None if standing[0] == standing[1] else standing.index(max(standing))
 
 
-def _halved(y: Tensor, factors: int = 2) -> Tensor:
-    if not y.requires_grad:
-        return y
-    assert y.grad_fn is not None
-    y.grad_fn.metadata["shared"] = True  # tells the graph check that this product has its rule
-    return redirect(y, y, lambda gradient: gradient / factors)
+def _shared(y: Tensor, factors: list[Tensor]) -> Tensor:
+    """The product `y`, with equal parts of its relevance for its factors."""
+    before = {factor.grad_fn for factor in factors}
+    waiting = [y.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in before:
+            node.metadata["shared"] = True  # tells the graph check that it has its rule
+            waiting += [source for source, _ in node.next_functions]
+    count = len(factors)
+    return redirect(y, y, lambda gradient: gradient / count) if y.requires_grad else y
 
 
 def quotient(call: Call) -> Tensor:

@@ -1,6 +1,7 @@
 """The private copy of a model that pcx works on, so the caller's object never changes."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -28,6 +29,12 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
     model = unwrap(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript hides its layers. Pass the nn.Module that was scripted.")
+    for name, module in model.named_modules():
+        if inspect.isfunction(patch := vars(module).get("forward")) and _refers_to_modules(patch):
+            raise ModelError(
+                f"The forward of {name or 'the model'!r} was replaced by a function that refers to "
+                "the original modules, so a copy would run those. Bind it with types.MethodType."
+            )
     # deepcopy refuses tensors with a history, such as an activation kept as an attribute.
     memo: dict[int, Any] = {
         id(value): value.detach()
@@ -53,6 +60,12 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
         return private.to(device if device is not None else device_of(model))
     except (RuntimeError, AssertionError) as error:
         raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+
+
+def _refers_to_modules(function: Any) -> bool:
+    known = inspect.getclosurevars(function)
+    values = [*known.nonlocals.values(), *known.globals.values(), *(function.__defaults__ or ())]
+    return any(isinstance(getattr(value, "__self__", value), nn.Module) for value in values)
 
 
 def device_of(model: nn.Module) -> torch.device:

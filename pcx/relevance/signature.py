@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ def call_model(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Any:
         return model(**named)
     first = next(iter(parameters.values()))
     tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+    if len(tensors) > 1:  # a single number for each sample is its id, not an input
+        tensors = [value for value in tensors if value.ndim > 1]
     wants_dict = first.name == "batch" or "dict" in str(first.annotation).lower()
     return model(tensors[0] if len(tensors) == 1 and not wants_dict else inputs)
 
@@ -81,12 +83,26 @@ def _final(parts: dict[int | str, Tensor]) -> dict[int | str, Tensor]:
     return {key: part for key, part in parts.items() if part.grad_fn not in feeding}
 
 
-def class_scores(output: Tensor, squashed: list[tuple[Tensor, Tensor]]) -> Tensor:
+class Squash(NamedTuple):
+    """A softmax or a sigmoid over one row for each sample."""
+
+    before: Tensor
+    after: Tensor
+    layers_run: int
+
+
+def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Tensor:
     """Logits `(samples, classes)`: from before a final softmax, and two for a single logit."""
-    for before, after in reversed(squashed):
+    for before, after, _ in reversed(squashed):
         if after.numel() == output.numel():
             values, after = output.detach().flatten(), after.detach().flatten().to(output.dtype)
             if torch.equal(values, after) or torch.allclose(values.exp(), after, atol=1e-5):
-                output = before
+                output = before.reshape(output.shape)
+    final = {squash.after.grad_fn for squash in squashed if squash.layers_run == layers_run}
+    if final and output.grad_fn is not None and final & graph.below(output.grad_fn).keys():
+        raise ModelError(
+            "The model's output is computed from probabilities, so its logits cannot be found. "
+            "Wrap it in a module that returns the scores before the softmax or sigmoid."
+        )
     logits = output.reshape(len(output), -1)
     return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits

@@ -13,6 +13,9 @@ from zennit.rules import Pass
 from pcx.relevance.operations import Call
 from pcx.relevance.redirect import Pullback, nonzero, pass_relevance, redirect
 
+# Their rules are known to be linear in the relevance, element by element.
+_LINEARISABLE = ("zennit.rules", "pcx.relevance.gamma")
+
 
 class CallModule(nn.Module):
     """A torch function call in the form that zennit rules act on: a module with parameters."""
@@ -43,17 +46,13 @@ class CallModule(nn.Module):
         return call.run()
 
 
-def is_stock(rule: Hook) -> bool:
-    return type(rule).__module__ == "zennit.rules"
-
-
 def apply_rule(rule: Hook, module: nn.Module, x: Tensor, y: Tensor, is_lrp: bool) -> Tensor:
     """`y = module(x)`, with the backward pass of `rule`."""
     if not is_lrp:
         return redirect(x, y, _through_hook(rule, module, x))
     if type(rule) is Pass:
         return pass_relevance(x, y, keep_zeros=True)
-    if is_stock(rule) and isinstance(rule, BasicHook):
+    if isinstance(rule, BasicHook) and type(rule).__module__ in _LINEARISABLE:
         return redirect(x, y, _linearised(rule, module, x.detach(), y))
     hook, above, below = _through_hook(rule, module, x), nonzero(y), nonzero(x)
     return redirect(x, y, lambda gradient: hook(gradient * above) / below)

@@ -1,7 +1,9 @@
 """A finished store of concept vectors."""
 
+import copy
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from pcx.data.classes import ClassMap
 from pcx.errors import MismatchError, StoreError
 from pcx.store.files import ScratchFolder, reading
 
-Rows = np.ndarray | slice | None
+Rows = np.ndarray | list[int] | slice | None
 
 
 def layer_group(layer: str) -> str:
@@ -122,6 +124,17 @@ class RelevanceStore:
     @cached_property
     def _misclassified(self) -> np.ndarray:
         return np.flatnonzero(self.targets != self.predictions)
+
+    def renamed(self, class_names: Sequence[str]) -> "RelevanceStore":
+        """The same store with other class names, which a saved run then keeps."""
+        if len(class_names) != len(self.classes):
+            raise StoreError(
+                f"class_names needs {len(self.classes)} names, not {len(class_names)}."
+            )
+        other, names = copy.copy(self), list(map(str, class_names))
+        other.description = {**self.description, "class_names": names}
+        other.classes = ClassMap(self.classes.outputs, names)
+        return other
 
     def layer_name(self, layer: str | None) -> str:
         """The stored name of a layer."""

@@ -84,8 +84,13 @@ def test_class_files_as_people_save_them(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("cat,3", "dog"), ("cat,3,4\ndog,1,2", "2 columns"), ("cat,3\ndog,x", "line 2"), ("cat,3\ndog,1\ncat,4", "lines 1 and 3")],
-)  # fmt: skip
+    [
+        ("cat,3", "dog"),
+        ("cat,3,4\ndog,1,2", "2 columns"),
+        ("cat,3\ndog,x", "line 2"),
+        ("cat,3\ndog,1\ncat,4", "lines 1 and 3"),
+    ],
+)
 def test_unclear_class_files_name_the_cause(text, cause, tmp_path):
     (tmp_path / "c.csv").write_text(text)
     with pytest.raises(DataError, match=cause):
@@ -101,3 +106,11 @@ def test_demo(command, tmp_path):
     output = command("demo")
     assert "Handwritten digits" in output
     assert (tmp_path / "pcx-demo" / "prototypes.png").stat().st_size > 10_000
+
+
+def test_explain(command, own_model, folder, tmp_path):
+    command("fit", *own_model, "--data", folder, "--n-prototypes", 1)
+    image = next((folder / "1_trouser").iterdir())
+    output = command("explain", "run.h5", image, *own_model, "--out", "figure.png")
+    assert "The model predicts 1_trouser" in output
+    assert (tmp_path / "figure.png").stat().st_size > 10_000

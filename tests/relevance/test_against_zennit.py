@@ -56,7 +56,8 @@ COMPOSITES = {name: kind for name, kind in composites.COMPOSITES.items() if "box
 def vgg_like():
     return nn.Sequential(
         ref.conv(3, 6, True), nn.ReLU(), ref.conv(6, 6, True), nn.ReLU(), nn.MaxPool2d(2),
-        ref.conv(6, 8, True), nn.ReLU(), nn.Flatten(), nn.Linear(128, 9), nn.ReLU(), nn.Linear(9, 3),
+        ref.conv(6, 8, True), nn.ReLU(), nn.Flatten(),
+        nn.Linear(128, 9), nn.ReLU(), nn.Linear(9, 3),
     ).eval()  # fmt: skip
 
 

@@ -58,13 +58,14 @@ def silu_by_hand(x):
     "forms",
     [
         [nn.ReLU(), nn.ReLU(inplace=True), F.relu, torch.relu_, lambda x: x.clamp(min=0)],
-        [nn.SiLU(), nn.SiLU(inplace=True), silu_by_hand, lambda x: x.mul_(x.sigmoid()), lambda x: x / (1 + (-x).exp())],
+        [nn.SiLU(), nn.SiLU(inplace=True), silu_by_hand, lambda x: x.mul_(x.sigmoid())],
+        [nn.SiLU(), lambda x: x / (1 + (-x).exp())],
         [nn.GELU(), lambda x: 0.5 * x * (1 + torch.erf(x / 2**0.5))],
         [nn.Hardswish(), nn.Hardswish(inplace=True), lambda x: x * F.relu6(x + 3) / 6],
         [nn.ELU(), F.elu_, lambda x: F.elu(x, inplace=True)],
         [nn.Sigmoid(), lambda x: x.sigmoid_()],
     ],
-)  # fmt: skip
+)
 def test_every_spelling_of_an_activation_is_the_pass_rule(forms, x):
     template = ref.small(lambda n, x: n.act(x), act=forms[0])
     reference = ref.zennit_composite("epsilon")
@@ -183,8 +184,13 @@ class Sine(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     ("operation", "name"),
-    [(torch.sin, "sin"), (Sine.apply, "sine"), (lambda x: x[:, :].sin_(), "sin"), (lambda x: x.softmax(1), "softmax")],
-)  # fmt: skip
+    [
+        (torch.sin, "sin"),
+        (Sine.apply, "sine"),
+        (lambda x: x[:, :].sin_(), "sin"),
+        (lambda x: x.softmax(1), "softmax"),
+    ],
+)
 def test_an_operation_without_a_rule_is_named(operation, name, x):
     model = ref.small(lambda n, x: operation(x))
     with pytest.raises(UnsupportedOperationError, match=f"register_rule..{name}'"):
@@ -367,3 +373,35 @@ def test_random_networks_conserve_relevance_and_stay_untouched(steps, order, see
     np.testing.assert_allclose(store.logits, expected, atol=1e-5)
     ref.assert_conserved(store, "first")
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("end", [lambda z: z.softmax(1)[:, 1], lambda z: z.sigmoid().mean(1)])
+def test_probabilities_are_never_taken_for_logits(end, x):
+    with pytest.raises(ModelError, match="probabilities"):
+        ref.vectors(ref.small(end=end), x, "last")
+
+
+def test_dense_layers_written_as_matrix_products():
+    plain = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 3))
+
+    def forward(net, x):
+        x = net.hidden(x @ net.p[0].weight.T + net.p[0].bias)
+        return (x @ net.p[2].weight.T + net.p[2].bias).relu() @ net.p[4].weight.T + net.p[4].bias
+
+    x, by_hand = torch.randn(5, 4), ref.Net(forward, p=plain, hidden=nn.ReLU())
+    assert ref.l1(ref.vectors(by_hand, x), ref.vectors(plain, x, "1")) < 1e-5
+
+
+def test_bilinear_pooling(x):
+    def pooled(net, x):
+        return (x.flatten(2) @ x.flatten(2).mT).unsqueeze(-1)
+
+    ref.assert_conserved(ref.extract(ref.small(pooled), x, "first"))
+
+
+def test_aliases_that_are_changed_in_place(x):
+    modules = {"drop": nn.Dropout(), "act": nn.ReLU(inplace=True), "branch": ref.conv()}
+    model = ref.small(lambda n, x: x + n.branch(n.act(n.drop(x))), **modules)
+    ref.assert_conserved(ref.extract(model, x, "first"))
+    table = pcx.check(model, x).set_index("layer")
+    np.testing.assert_allclose(table["share"][["first", "last"]], 1, rtol=1e-3)

@@ -1,0 +1,1 @@
+"""Findings about a model, from its stored vectors."""

@@ -1,0 +1,1 @@
+"""What a concept is, told by the stored samples that use it."""

@@ -1,0 +1,26 @@
+"""A sample cut down to where a concept is."""
+
+import numpy as np
+
+from pcx.data.display import smooth
+
+_CROP_ABOVE, _FADE_BELOW, _FADED = 0.15, 0.35, 0.35
+_SMALLEST = 0.3  # of the image's side, so that some context remains
+
+
+def crop_to_concept(picture: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
+    """A square around the heatmap's mass, with the rest darkened; of a signal, that stretch."""
+    strength = smooth(np.maximum(heatmap, 0), 1 / 32)
+    if not strength.max() > 0:
+        return picture
+    strength /= strength.max()
+    spans = [(found.min(), found.max() + 1) for found in np.nonzero(strength > _CROP_ABOVE)]
+    side = max(*(stop - start for start, stop in spans), int(_SMALLEST * max(heatmap.shape)))
+    window = []
+    for (start, stop), length in zip(spans, heatmap.shape, strict=True):
+        first = int(np.clip((start + stop - side) // 2, 0, max(length - side, 0)))
+        window.append(slice(first, first + side))
+    if picture.ndim == 2:
+        return picture[:, window[0]]
+    brightness = np.interp(strength, [_CROP_ABOVE, _FADE_BELOW], [_FADED, 1])
+    return (picture * brightness[..., None].astype(np.float32))[tuple(window)]

@@ -1,0 +1,41 @@
+"""The reference index, in the files that zennit-crp's `FeatureVisualization` reads."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pcx.concepts.ranking import By, rank
+from pcx.prototypes.bank import by_class
+from pcx.store.reader import RelevanceStore
+
+_SAMPLES = 40
+_MODES: dict[By, str] = {"relevance": "Rel", "activation": "Act"}
+
+
+def export_crp(store: RelevanceStore, folder: str | Path) -> None:
+    """Write every layer of the store, for `FeatureVisualization(..., path=folder)`.
+
+    They are its default lists: by the sum over positions, normalised within each sample.
+    """
+    classes = dict(by_class(store.targets))
+    for by, mode in _MODES.items():
+        overall, per_class = (Path(folder, f"{mode}{kind}_sum_normed") for kind in ("Max", "Stats"))
+        for layer in store.layers:
+            _write(store, layer, by, None, overall / f"{layer}_")
+            for label, rows in classes.items():
+                _write(store, layer, by, rows, per_class / layer / f"{label}_")
+        np.save(per_class / "targets.npy", list(classes))
+
+
+def _write(store: RelevanceStore, layer: str, by: By, rows: np.ndarray | None, stem: Path) -> None:
+    best = rank(store, layer, slice(None), _SAMPLES, by, rows, as_shares=True)
+    needed, places = np.unique(best.rows, return_inverse=True)
+    peaks = store.column(layer, f"{by}_peaks", needed)
+    positions = np.take_along_axis(peaks, places.reshape(best.rows.shape), 0).astype(np.int64)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    for name, values in {
+        "data": store.indices[best.rows],
+        "rel": best.values,
+        "rf": positions,
+    }.items():
+        np.save(f"{stem}{name}.npy", values)

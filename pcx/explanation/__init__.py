@@ -1,0 +1,1 @@
+"""Showing a fitted run: its concepts, and how one prediction differs from a prototype."""

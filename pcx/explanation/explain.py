@@ -1,0 +1,190 @@
+"""One prediction beside a prototype."""
+
+import html
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pcx.data.batches import Inputs, main_input
+from pcx.explanation.explorer import Explorer
+from pcx.prototypes.bank import compress
+from pcx.prototypes.members import Members
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+USUAL, OVER, UNDER, OPPOSING = "as usual", "over-used", "under-used", "opposing"
+_UNUSUAL_DEVIATIONS = 2.0
+_SHOWN = {USUAL: 2, OVER: 2, UNDER: 1, OPPOSING: 1}
+_LEADS = {USUAL: "Used as usual", OVER: "Over-used", UNDER: "Under-used", OPPOSING: "Against it"}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation:
+    """How one input's concept vector differs from a prototype.
+
+    Attributes
+    ----------
+    label, class_name, prototype : what the input is compared with
+    predicted : the name of the class that the model predicts
+    p_value, is_outlier : as from `predict`, had the input been assigned to this prototype
+    distance : the squared Mahalanobis distance, which is `single_concept + combination`
+    concepts : a row for every concept: its `relevance` here, that of the `prototype`, their
+        `difference`, its `usage`, its `single_concept` term and its whole part of the `distance`
+    """
+
+    label: int
+    class_name: str
+    predicted: str
+    prototype: int
+    p_value: float
+    is_outlier: bool
+    distance: float
+    single_concept: float
+    combination: float
+    concepts: pd.DataFrame
+    _members: Members = field(kw_only=True)
+    _inputs: Inputs = field(kw_only=True)
+    _explorer: Explorer = field(kw_only=True)
+
+    def _with_usage(self, usage: str) -> list[int]:
+        own = self.concepts[self.concepts["usage"] == usage]
+        size = (
+            own[["relevance", "prototype"]].min(axis=1)
+            if usage == USUAL
+            else own["difference"].abs()
+        )
+        return size[size > 0].sort_values(ascending=False, kind="stable").index.tolist()
+
+    @property
+    def as_usual(self) -> list[int]:
+        """Concepts that support the class here as they do in the prototype, largest first."""
+        return self._with_usage(USUAL)
+
+    @property
+    def over_used(self) -> list[int]:
+        """Concepts over two of their usual deviations above the prototype, largest gap first."""
+        return self._with_usage(OVER)
+
+    @property
+    def under_used(self) -> list[int]:
+        return self._with_usage(UNDER)
+
+    @property
+    def opposing(self) -> list[int]:
+        """Concepts that speak against the class unusually strongly."""
+        return self._with_usage(OPPOSING)
+
+    @cached_property
+    def shown(self) -> list[int]:
+        """The concepts that the text and the figure name."""
+        return [c for usage, count in _SHOWN.items() for c in self._with_usage(usage)[:count]]
+
+    @cached_property
+    def heatmaps(self) -> dict[int | None, np.ndarray]:
+        """The heatmap of each concept shown, and under None that of the whole class."""
+        maps = self._explorer.heatmaps(self._inputs, [{}, *self.shown], self.label)
+        return dict(zip([None, *self.shown], maps, strict=True))
+
+    @property
+    def typical(self) -> np.ndarray:
+        """The data set indices of the prototype's most typical training samples."""
+        return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
+
+    def sentences(self) -> list[str]:
+        target = self._explorer.prototype_name(self.label, self.prototype)
+        share = self._members.shares[self.prototype]
+        verdict = "is unusual" if self.is_outlier else "is ordinary"
+        lines = [
+            f"The model predicts {self.predicted}. Compared with {target} of {self.class_name} "
+            f"({share:.0%} of that class), this input {verdict} (p={self.p_value:.2g})."
+        ]
+        for usage, lead in _LEADS.items():
+            rows = self.concepts.loc[self._with_usage(usage)[: _SHOWN[usage]]]
+            parts = [
+                f"{self._explorer.name(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
+                for c, row in rows.iterrows()
+            ]
+            lines += [f"{lead}: {' and '.join(parts)}."] if parts else []
+        mix = "unusual combinations add" if self.combination >= 0 else "usual combinations take off"
+        lines.append(
+            f"The squared distance is {self.distance:,.0f}: single concepts make "
+            f"{self.single_concept:,.0f}, and {mix} {abs(self.combination):,.0f}."
+        )
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences())
+
+    def _repr_html_(self) -> str:
+        return f"<p>{'<br>'.join(map(html.escape, self.sentences()))}</p>"
+
+    def plot(self, references: int = 5) -> "Figure":
+        """The input, the prototype, and each concept's heatmap and reference samples."""
+        from pcx.plots.explanation import ConceptRow, plot_explanation
+
+        explorer, binding = self._explorer, self._explorer.binding
+        picture = binding.display(main_input(self._inputs)[0])
+        typical, crops = [], {}
+        if binding.has_samples and references > 0:
+            typical = binding.pictures(self._members.typical(self.prototype, references))
+            crops = explorer.crops(self.shown, count=references)
+        rows = [
+            ConceptRow(
+                explorer.name(c),
+                row.usage,
+                row.relevance,
+                row.prototype,
+                self.heatmaps[c],
+                crops.get(c, []),
+            )
+            for c, row in self.concepts.loc[self.shown].iterrows()
+        ]
+        lines, name = self.sentences(), explorer.prototype_name(self.label, self.prototype)
+        return plot_explanation(
+            [lines[0], lines[-1]], picture, self.heatmaps[None], name, typical, rows
+        )
+
+
+def explain(
+    explorer: Explorer, x: Any, class_: int | str | None, prototype: int | None, rate: float
+) -> Explanation:
+    inputs, classes, bank = explorer.one_input(x), explorer.store.classes, explorer.fit.bank
+    asked = None if class_ is None else classes.label(class_)
+    predicted, vector, total = explorer.predicted(inputs, asked)
+    members = explorer.members(predicted if asked is None else asked)
+    labels, mixture = np.array([members.label]), bank.mixtures[members.label]
+    if prototype is None:
+        prototype = int(bank.match(labels, vector[None]).prototype[0])
+    prototype = members.require_prototype(prototype)
+
+    delta = compress(vector, bank.power) - mixture.means_[prototype]
+    precision = mixture.precision_of(prototype)
+    parts, single = delta * precision.times(delta), delta**2 * precision.own_terms()
+    score = bank.scores(labels, np.array([max(parts.sum(), 0)]), np.array([total]))
+    p_value = float(explorer.fit.calibration.p_values(score)[0])
+
+    residuals = compress(members.vectors, bank.power) - mixture.means_[members.prototype]
+    unusual = np.abs(delta) > _UNUSUAL_DEVIATIONS * np.sqrt(np.square(residuals).mean(0))
+    difference = vector - members.means[prototype]
+    opposing = -vector > members.means[prototype]  # "under-used" would mislead
+    concepts = pd.DataFrame(
+        {
+            "relevance": vector,
+            "prototype": members.means[prototype],
+            "difference": difference,
+            "usage": np.select(
+                [~unusual, difference > 0, opposing], [USUAL, OVER, OPPOSING], UNDER
+            ),
+            "single_concept": single,
+            "distance": parts,
+        }
+    ).rename_axis("concept")
+    return Explanation(
+        members.label, members.name, classes.names[predicted], prototype, p_value, p_value <= rate,
+        float(parts.sum()), float(single.sum()), float(parts.sum() - single.sum()), concepts,
+        _members=members, _inputs=inputs, _explorer=explorer,
+    )  # fmt: skip

@@ -1,0 +1,115 @@
+"""`run.plot`: gathers what each figure shows, and hands it to `pcx.plots`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.decomposition import PCA
+
+from pcx.concepts.ranking import By
+from pcx.data.batches import main_input
+from pcx.errors import DataError
+from pcx.explanation.explorer import Explorer
+from pcx.plots import distributions, gallery
+from pcx.prototypes.bank import compress
+
+Label = int | str
+
+
+class Figures:
+    """A class is given by its label or its name. No method calls `show`."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer, self._binding, self._fit = explorer, explorer.binding, explorer.fit
+
+    def prototypes(self, label: Label, samples: int = 6) -> Figure:
+        """A class's prototypes, each with its share and its most typical training samples."""
+        members = self._explorer.members(label)
+        rows = {
+            name: self._binding.pictures(members.typical(k, samples))
+            for k, name in enumerate(self._prototype_labels(label, "\n"))
+        }
+        return gallery.plot_gallery(f"Prototypes of {members.name}", rows)
+
+    def concepts(self, label: Label, each: int = 3, references: int = 5) -> Figure:
+        """How much each prototype of a class uses the `each` top concepts of any of them."""
+        explorer, members = self._explorer, self._explorer.members(label)
+        concepts = members.top_concepts(each)
+        crops = explorer.crops(concepts, count=references)
+        return gallery.plot_matrix(
+            f"Concepts of {members.name}",
+            {explorer.name(concept): crops[concept] for concept in concepts},
+            {
+                name: self._binding.pictures(members.typical(k, 1))[0]
+                for k, name in enumerate(self._prototype_labels(label, "\n"))
+            },
+            members.means[:, concepts].T,
+        )
+
+    def references(
+        self,
+        concepts: int | Sequence[int],
+        by: By = "relevance",
+        label: Label | None = None,
+        samples: int = 8,
+    ) -> Figure:
+        """The samples that use each concept most, cropped to it."""
+        crops = self._explorer.crops(np.ravel(concepts).tolist(), by, label, samples)
+        rows = {self._explorer.name(concept): pictures for concept, pictures in crops.items()}
+        return gallery.plot_gallery(f"Reference samples, by {by}", rows)
+
+    def classes_using(self, concept: int, classes: int = 5, samples: int = 6) -> Figure:
+        """Inverse search: the classes that use a concept most, with their samples."""
+        explorer = self._explorer
+        rows = {
+            f"{row.class_name}\n{row.value:.1%} of relevance": explorer.crops(
+                [concept], label=row.label, count=samples
+            )[concept]
+            for row in explorer.classes_using(concept).head(classes).itertuples()
+        }
+        return gallery.plot_gallery(f"Classes that use {explorer.name(concept)}", rows)
+
+    def heatmaps(self, x: Any, concepts: Sequence[int], label: Label | None = None) -> Figure:
+        """One input, and where each concept supports (red) or opposes (blue) the class."""
+        inputs = self._explorer.one_input(x)
+        maps = self._explorer.heatmaps(inputs, concepts, label)
+        titled = dict(zip(map(self._explorer.name, concepts), maps, strict=True))
+        return gallery.plot_heatmaps(self._binding.display(main_input(inputs)[0]), titled)
+
+    def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
+        """The cross-fitted log-likelihoods of a class's training samples, with `x` marked."""
+        members, marked = self._explorer.members(label), None
+        if x is not None:
+            match = self._fit.bank.match(np.array([members.label]), self._vector(x, members.label))
+            marked = float(match.log_likelihood[0])
+        values = self._fit.log_likelihood[members.rows]
+        return distributions.plot_likelihoods(members.name, values[np.isfinite(values)], marked, ax)
+
+    def map(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
+        """A class's samples along their two main directions, by prototype, with `x` marked."""
+        members, power = self._explorer.members(label), self._fit.bank.power
+        if min(members.vectors.shape) < 2:
+            raise DataError(
+                f"A map needs two samples and two concepts, which {members.name!r} lacks."
+            )
+        plane = PCA(2, random_state=0)
+        points = plane.fit_transform(compress(members.vectors, power))
+        marked = (
+            None
+            if x is None
+            else plane.transform(compress(self._vector(x, members.label), power))[0]
+        )
+        names = self._prototype_labels(label, ", ")
+        return distributions.plot_map(members.name, points, members.prototype, names, marked, ax)
+
+    def _vector(self, x: Any, label: int) -> np.ndarray:
+        return self._explorer.predicted(self._explorer.one_input(x), label)[1][None]
+
+    def _prototype_labels(self, label: Label, joint: str) -> list[str]:
+        members = self._explorer.members(label)
+        return [
+            f"{self._explorer.prototype_name(members.label, k)}{joint}{share:.0%}"
+            for k, share in enumerate(members.shares)
+        ]
