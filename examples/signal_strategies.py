@@ -18,8 +18,8 @@ def recordings(count):
 torch.manual_seed(0)
 x, y = recordings(800)
 model = nn.Sequential(
-    nn.Conv1d(1, 16, 9), nn.ReLU(), nn.Conv1d(16, 24, 9, stride=2), nn.ReLU(),
-    nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(24, 2),
+    nn.Conv1d(1, 16, 9), nn.ReLU(), nn.Conv1d(16, 24, 9, stride=2), nn.BatchNorm1d(24), nn.ReLU(),
+    nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(24, 2),
 )  # fmt: skip
 optimiser = torch.optim.Adam(model.parameters(), 0.003)
 for rows in torch.randint(len(x), (200, 32)):

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from pcx.errors import PCXError
 
 if TYPE_CHECKING:
+    from pcx.analysis.audit import Audit
+    from pcx.analysis.spray import spray
     from pcx.concepts.crp_files import export_crp
     from pcx.data.preprocessing import Preprocessing
     from pcx.estimator import PCX
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CRP",
     "PCX",
+    "Audit",
     "Explanation",
     "PCXError",
     "Prediction",
@@ -34,10 +37,12 @@ __all__ = [
     "extract",
     "load_model",
     "register_rule",
+    "spray",
 ]
 
 # Imported on first use, since torch takes seconds and `pcx --help` should not.
 _MODULES = {
+    "Audit": "analysis.audit",
     "CRP": "relevance.crp",
     "Explanation": "explanation.explain",
     "PCX": "estimator",
@@ -50,6 +55,7 @@ _MODULES = {
     "extract": "extraction.extract",
     "load_model": "models",
     "register_rule": "relevance.operations",
+    "spray": "analysis.spray",
 }
 
 

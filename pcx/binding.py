@@ -168,10 +168,12 @@ class Binding:
         return Indexed(ImageFiles(samples, self.transform), store.indices)
 
     @property
-    def has_samples(self) -> bool:
+    def has_pictures(self) -> bool:
         """Whether training samples can be drawn. Wrong or moved ones are still an error."""
         remembered = self.store.files is not None and self.transform is not None
-        return remembered or not isinstance(self.data, Stream | None)
+        if not remembered and isinstance(self.data, Stream | None):
+            return False
+        return main_input(self.training.example()).is_floating_point()
 
     def inputs(self, rows: Any) -> Inputs:
         """The model inputs of these stored rows."""

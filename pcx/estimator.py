@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from torch import nn
 from zennit.core import Composite
 
+from pcx.analysis.audit import MIN_SCORE, Audit, audit
+from pcx.analysis.samples import sample_table
 from pcx.binding import REFIT, Binding, require_model
 from pcx.data.classes import Classes, label_problem, map_classes
 from pcx.data.sources import Source, open_source
 from pcx.errors import DataError, NotFittedError, PCXError
 from pcx.explanation.explain import Explanation, explain
 from pcx.explanation.explorer import Explorer
+from pcx.explanation.strategies import Strategies
 from pcx.extraction.extract import fill_store
 from pcx.extraction.extractor import Extractor, Target
 from pcx.memorisation import fit_with_views
@@ -224,6 +228,44 @@ class PCX(BaseEstimator):
         An entry is a concept, a list of them, or a zennit-crp condition dictionary.
         """
         return self.concepts.heatmaps(x, concepts, label)
+
+    def audit(self, min_score: float = MIN_SCORE) -> Audit:
+        """Shortcuts, bad labels, clusters of outliers and shared strategies, the gravest first."""
+        self._require_fitted()
+        return audit(self.store_, self.fit_, min_score, self.progress)
+
+    def report(self, path: str | Path = "report.html") -> Path:
+        """Write an HTML report that opens from disk, and return the page's path."""
+        from pcx.report.builder import write_report
+
+        return write_report(Path(path), self.concepts, self.summary(), self.audit())
+
+    def sample_table(self, findings: Audit | None = None) -> pd.DataFrame:
+        """Every training sample with its prototype, its p-value and its part in the findings."""
+        findings = self.audit() if findings is None else findings
+        return sample_table(self.store_, self.fit_, findings, self.false_alarm_rate)
+
+    def mark(
+        self, label: int | str, prototype: int, mark: str | None = None, name: str | None = None
+    ) -> Self:
+        """Mark a prototype "valid", "spurious" or "mislabelled", or name it. "" removes either.
+
+        `save` keeps both, and `predict` reports them for each sample.
+        """
+        members = self.concepts.members(label)
+        self.fit_.notes.set_prototype(
+            (members.label, members.require_prototype(prototype)), mark, name
+        )
+        return self
+
+    def name_concept(self, concept: int, name: str) -> Self:
+        self.fit_.notes.set_concept(self.concepts.ids([concept])[0], name)
+        return self
+
+    @property
+    def strategies(self) -> Strategies:
+        """Comparisons of prototypes, classes and data sets, and SpRAy."""
+        return Strategies(self.concepts, self.false_alarm_rate)
 
     @property
     def concepts(self) -> Explorer:

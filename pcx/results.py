@@ -20,6 +20,7 @@ class Prediction:
     file : its image file, or None
     label, class_name : the predicted class, in the data's labels
     prototype : the nearest of that class's prototypes; -1 if it has none
+    prototype_name, mark : what the user has called that prototype, and their verdict on it
     log_likelihood : under that class's mixture; higher is more normal
     outlier_score : higher is stranger; comparable between classes
     p_value : the share of ordinary samples that are at least as strange
@@ -34,6 +35,8 @@ class Prediction:
     label: np.ndarray
     class_name: np.ndarray
     prototype: np.ndarray
+    prototype_name: np.ndarray
+    mark: np.ndarray
     log_likelihood: np.ndarray
     outlier_score: np.ndarray
     p_value: np.ndarray
@@ -63,9 +66,11 @@ class Prediction:
     def headline(self) -> str:
         flagged = int(np.sum(self.is_outlier))
         share = flagged / max(len(self), 1)
+        doubted = int(np.isin(self.mark, ("spurious", "mislabelled")).sum())
+        marked = f"; {doubted:,} rest on prototypes marked spurious or mislabelled" * bool(doubted)
         return (
             f"{flagged:,} of {len(self):,} predictions flagged ({share:.1%}), "
-            f"with {self.calibration} calibration"
+            f"with {self.calibration} calibration{marked}"
         )
 
     def __repr__(self) -> str:

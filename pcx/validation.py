@@ -64,12 +64,15 @@ def judge(rows: Rows, fit: Fit, names: list[str], false_alarm_rate: float) -> Pr
         ["the predicted class has no prototypes", "unlike the prototypes of its class"],
         "",
     )
+    prototype_names, marks = fit.notes.of_samples(rows.labels, match.prototype)
     return Prediction(
         index=rows.indices,
         file=np.full(len(scores), None) if rows.files is None else rows.files,
         label=rows.labels,
         class_name=np.array([names[label] for label in rows.labels], object),
         prototype=match.prototype,
+        prototype_name=prototype_names,
+        mark=marks,
         log_likelihood=match.log_likelihood,
         outlier_score=scores,
         p_value=p_values,

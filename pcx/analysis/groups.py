@@ -1,96 +1,84 @@
 """Small groups that stand apart within a class.
 
-k-means prefers groups of equal size and misses them. Here every branch of a cluster tree is a
-candidate, which is sharpened into a linear split and judged by how wide the gap is.
+k-means prefers groups of equal size and misses them. Here the branches of a cluster tree are
+candidates, and each is sharpened into a split along one direction.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import linkage
 
-SMALLEST, LARGEST_SHARE = 3, 0.4
-_CANDIDATES, _STEPS, _TREE_SAMPLES = 24, 6, 3_000
+LARGEST_SHARE = 0.4
+_STEPS, _TREE_SAMPLES = 8, 3_000
 
 
-class Group(NamedTuple):
+class Split(NamedTuple):
+    """A group against the rest, measured in standard deviations of the rest."""
+
     members: np.ndarray  # a mask over the class's samples
-    separation: float  # from the other samples, in standard deviations
+    distance: float  # of the group's median
+    gap: float  # between the group's nearest 30 % and as many of the rest's farthest
 
 
-def find_groups(points: np.ndarray, hints: Iterable[np.ndarray] = ()) -> list[Group]:
-    """Groups that hardly overlap, most separate first. `hints` are masks worth a look."""
-    if LARGEST_SHARE * len(points) < SMALLEST:
-        return []
-    points = points - points.mean(0)
-    space = _Space(points)
-    found = [space.sharpen(mask) for mask in (*hints, *_branches(points))]
-    groups: list[Group] = []
-    for group in sorted(filter(None, found), key=lambda group: -group.separation):
-        if all(_overlap(group.members, other.members) < 0.3 for other in groups):
-            groups.append(group)
-    return groups
-
-
-def _overlap(first: np.ndarray, second: np.ndarray) -> float:
-    return (first & second).sum() / min(first.sum(), second.sum())
-
-
-def _branches(points: np.ndarray) -> list[np.ndarray]:
-    """The branches of Ward's tree that stay alone the longest before they join another."""
+def branches(points: np.ndarray, count: int) -> list[np.ndarray]:
+    """Masks of the `count` branches of Ward's tree that stay apart the longest."""
     sample = np.unique(np.linspace(0, len(points) - 1, _TREE_SAMPLES).astype(int))
-    tree, count = linkage(points[sample], "ward"), len(sample)
-    joins = np.zeros(2 * count - 1)
+    tree, leaves = linkage(points[sample], "ward"), len(sample)
+    joins = np.zeros(2 * leaves - 1)
     joins[tree[:, :2].astype(int)] = tree[:, [2]]
     sizes = tree[:, 3]
-    lifetimes = (joins[count:] - tree[:, 2]) / sizes**0.25
-    lifetimes[(sizes < 2) | (sizes > LARGEST_SHARE * count)] = -1
+    lifetimes = np.where(
+        sizes > LARGEST_SHARE * leaves, -1, (joins[leaves:] - tree[:, 2]) / sizes**0.25
+    )
     masks = []
-    for node in np.argsort(-lifetimes)[:_CANDIDATES] + count:
+    for node in np.argsort(-lifetimes)[:count] + leaves:
         mask, waiting = np.zeros(len(points), bool), [node]
         while waiting:
-            if (item := waiting.pop()) < count:
+            if (item := waiting.pop()) < leaves:
                 mask[sample[item]] = True
             else:
-                waiting += tree[item - count, :2].astype(int).tolist()
+                waiting += tree[item - leaves, :2].astype(int).tolist()
         masks.append(mask)
     return masks
 
 
-class _Space:
-    def __init__(self, points: np.ndarray) -> None:
-        variances, axes = np.linalg.eigh(points.T @ points / len(points))
-        ridge = RIDGE * variances.mean() + 1e-12
-        self.points = points @ axes / np.sqrt(variances + ridge)
-        self.squares = np.square(self.points).sum(1)
+def whitened(scores: np.ndarray, ridge: float) -> np.ndarray:
+    """Principal scores of equal variance. A smaller `ridge` gives weak directions more say."""
+    variances = scores.var(0)
+    return scores / np.sqrt(variances + ridge * variances.mean() + 1e-12)
 
-    def positions(self, mask: np.ndarray) -> np.ndarray:
-        """Each sample's place along the direction to the group, as found without that sample."""
-        x, inside, count = self.points, mask.sum(), len(mask)
-        own = mask.astype(float)
-        # The points sum to zero, so the rest's sum is minus the group's.
-        along = x @ x[mask].sum(0)
-        return (along - own * self.squares) / np.maximum(inside - own, 1) + (
-            along + (1 - own) * self.squares
-        ) / (count - inside - 1 + own)
 
-    def sharpen(self, mask: np.ndarray) -> Group | None:
-        best = None
+def splits(
+    points: np.ndarray, starts: Iterable[np.ndarray], pull: np.ndarray | float = 0.0
+) -> Iterator[Split]:
+    """Every split on the way from each start to a stable group. `points` must be centred.
+
+    `pull` moves each sample towards the group by so many deviations.
+    """
+    squares, seen = np.square(points).sum(1), set()
+    for mask in starts:
         for _ in range(_STEPS):
-            if not 2 <= mask.sum() <= LARGEST_SHARE * len(mask):
+            size = int(mask.sum())
+            if not 2 <= size <= LARGEST_SHARE * len(mask) or mask.tobytes() in seen:
                 break
-            places = self.positions(mask)
-            inside, outside = places[mask], places[~mask]
-            if mask.sum() >= SMALLEST:
-                separation = SCORE(inside, outside)
-                if best is None or separation > best.separation:
-                    best = Group(mask, float(separation))
-            updated = places > CUT * np.median(inside) + (1 - CUT) * np.median(outside)
-            if (updated == mask).all():
-                break
-            mask = updated
-        return best
+            seen.add(mask.tobytes())
+            places = _standardised(_standardised(_places(points, squares, mask), mask) + pull, mask)
+            inside, outside, edge = np.sort(places[mask]), np.sort(places[~mask]), round(0.3 * size)
+            distance = float(np.median(inside))
+            yield Split(mask, distance, float(inside[:edge].mean() - outside[-edge:].mean()))
+            mask = places > 0.52 * distance
 
 
-RIDGE, W, CUT = 1, 1, 0.5
+def _places(points: np.ndarray, squares: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Each sample's place along the direction to the group, as found without that sample."""
+    inside, along = mask.sum(), points @ points[mask].sum(0)
+    towards_group = (along - mask * squares) / (inside - mask)
+    # The points sum to zero, so the sum of the rest is minus that of the group.
+    return towards_group + (along + ~mask * squares) / (len(mask) - inside - ~mask)
+
+
+def _standardised(places: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    rest = places[~mask]
+    return (places - rest.mean()) / (max(rest.std(), 0.01 * places.std()) + 1e-30)

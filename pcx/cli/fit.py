@@ -67,10 +67,26 @@ def fit(
     ).fit(source)
     if calibration is not None:
         run.calibrate(calibration)
+    if not overwrite:
+        _keep_notes(run, out)
     run.save(out)
     print(f"{run}\nWrote {out}")
     if store != out:
         store.unlink()
+
+
+def _keep_notes(run: Any, path: Path) -> None:
+    """Fitting again must not silently drop the names and marks in the file."""
+    from pcx.store.runs import holds_run
+
+    if holds_run(path):
+        earlier = type(run).load(path).fit_
+        if not earlier.notes_apply_to(run.fit_):
+            raise PCXError(
+                f"{path} has names or marks for prototypes that these settings would change. "
+                "Use another --out, or drop them with --overwrite."
+            )
+        run.fit_.notes = earlier.notes
 
 
 def predict(

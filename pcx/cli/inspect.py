@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pcx.cli import options
+from pcx.errors import PCXError
 
 
 def explain(
@@ -29,3 +30,65 @@ def explain(
     if out is not None:
         explanation.plot().savefig(out, dpi=200)
         print(f"Wrote {out}")
+
+
+def audit(
+    run: options.Run,
+    out: Annotated[Path | None, Option(help="A CSV file with every sample and its flags.")] = None,
+) -> None:
+    """List shortcuts, bad labels and clusters of outliers. Needs neither model nor images."""
+    from pcx.estimator import PCX
+    from pcx.tables import write_csv
+
+    if out is not None:
+        options.require_output(out, run)
+    fitted = PCX.load(run)
+    findings = fitted.audit()
+    print(findings)
+    if out is not None:
+        write_csv(fitted.sample_table(findings), out)
+        print(f"Wrote {out}")
+
+
+def report(
+    run: options.Run,
+    out: Annotated[Path, Option(help="An .html file, or a folder.")] = Path("report.html"),
+    model: options.RunModel = None,
+    weights: options.Weights = None,
+    data: options.Moved = None,
+    device: options.Device = None,
+) -> None:
+    """Write an HTML report on what the model has learned, suspicious things first."""
+    fitted = options.open_run(run, model, weights, device, data, needs_model=False)
+    if fitted.model is None:
+        print("Without --model, the report has no heatmaps and does not crop reference samples.")
+    print(f"Wrote {fitted.report(out)}")
+
+
+def mark(
+    run: options.Run,
+    label: Annotated[str | None, Option(help="The prototype's class: a name or a label.")] = None,
+    prototype: Annotated[int | None, Option(help="Its number within the class.")] = None,
+    concept: Annotated[int | None, Option(help="A concept to name instead.")] = None,
+    mark: Annotated[str | None, Option(help="valid, spurious or mislabelled; '' removes.")] = None,
+    name: Annotated[str | None, Option(help="Your name for it; '' removes.")] = None,
+) -> None:
+    """Name or mark a prototype, or name a concept, in the run file."""
+    from pcx.estimator import PCX
+
+    fitted = PCX.load(run)
+    if concept is not None and name is not None and (label, prototype, mark) == (None,) * 3:
+        fitted.name_concept(concept, name)
+    elif (
+        label is not None
+        and prototype is not None
+        and concept is None
+        and (mark, name) != (None,) * 2
+    ):
+        fitted.mark(label, prototype, mark, name)
+    else:
+        raise PCXError(
+            "Give --label and --prototype with --mark or --name, or --concept with --name."
+        )
+    fitted.save(run)
+    print(f"Saved in {run}")

@@ -17,7 +17,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (fit.demo, fit.fit, fit.predict, inspect.explain, fit.layers):
+for command in (
+    fit.demo,
+    fit.fit,
+    fit.predict,
+    inspect.explain,
+    inspect.audit,
+    inspect.report,
+    inspect.mark,
+    fit.layers,
+):
     app.command()(command)
 
 

@@ -69,7 +69,12 @@ def open_model(
 
 
 def open_run(
-    path: Path, model: str | None, weights: Path | None, device: str | None, data: Path | None
+    path: Path,
+    model: str | None,
+    weights: Path | None,
+    device: str | None,
+    data: Path | None,
+    needs_model: bool = True,
 ) -> "PCX":
     """A run with its model. The file itself can only name a model of a hub, never code."""
     from pcx.estimator import PCX
@@ -78,6 +83,8 @@ def open_run(
 
     name = model or read_settings(path)["model_name"]
     if model is None and not is_hub_name(name):
+        if not needs_model:
+            return PCX.load(path, None, data)
         raise ModelError(
             f"{path} was not made with a model of a hub. Name the model with "
             "--model (such as FILE.py:FUNCTION) and --weights."

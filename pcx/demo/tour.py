@@ -26,4 +26,8 @@ def run_demo(folder: Path) -> None:
     print("Handwritten digits:", run.predict(fashion.foreign_images()).headline())
 
     run.plot.prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
-    print(f"\n4. The shirt's prototypes are drawn in {folder / 'prototypes.png'}.")
+    run.explain(fashion.stamp(images[labels == 0][:1])).plot().savefig(
+        folder / "explanation.png", dpi=150
+    )
+    print(f"\n4. Auditing, without being told about the watermark.\n{run.audit()}")
+    print(f"\nOpen {run.report(folder / 'report.html')} in a browser. Two figures lie beside it.")

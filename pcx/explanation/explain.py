@@ -95,7 +95,7 @@ class Explanation:
         return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
 
     def sentences(self) -> list[str]:
-        target = self._explorer.prototype_name(self.label, self.prototype)
+        target = self._explorer.fit.notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
         verdict = "is unusual" if self.is_outlier else "is ordinary"
         lines = [
@@ -105,7 +105,7 @@ class Explanation:
         for usage, lead in _LEADS.items():
             rows = self.concepts.loc[self._with_usage(usage)[: _SHOWN[usage]]]
             parts = [
-                f"{self._explorer.name(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
+                f"{self._explorer.fit.notes.concept(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
                 for c, row in rows.iterrows()
             ]
             lines += [f"{lead}: {' and '.join(parts)}."] if parts else []
@@ -129,12 +129,12 @@ class Explanation:
         explorer, binding = self._explorer, self._explorer.binding
         picture = binding.display(main_input(self._inputs)[0])
         typical, crops = [], {}
-        if binding.has_samples and references > 0:
+        if binding.has_pictures and references > 0:
             typical = binding.pictures(self._members.typical(self.prototype, references))
             crops = explorer.crops(self.shown, count=references)
         rows = [
             ConceptRow(
-                explorer.name(c),
+                explorer.fit.notes.concept(c),
                 row.usage,
                 row.relevance,
                 row.prototype,
@@ -143,7 +143,7 @@ class Explanation:
             )
             for c, row in self.concepts.loc[self.shown].iterrows()
         ]
-        lines, name = self.sentences(), explorer.prototype_name(self.label, self.prototype)
+        lines, name = self.sentences(), explorer.fit.notes.prototype(self.label, self.prototype)
         return plot_explanation(
             [lines[0], lines[-1]], picture, self.heatmaps[None], name, typical, rows
         )

@@ -31,7 +31,7 @@ class Explorer:
         self, binding: Binding, fit: Fit, composite: str | Composite | None, progress: bool
     ) -> None:
         self.binding, self.fit, self._composite = binding, fit, composite
-        self._progress = progress
+        self.progress = progress
         self.store, self.layer = binding.store, fit.layer
         self._crops: dict[tuple[int, int, str], np.ndarray] = {}
 
@@ -51,7 +51,7 @@ class Explorer:
 
     def classes_using(self, concept: int, by: By = "relevance", top: int = 10) -> pd.DataFrame:
         """Inverse search: every class by the mean `value` of its `top` `samples` for a concept."""
-        return ranking.classes_using(self.store, self.layer, self._ids([concept])[0], by, top)
+        return ranking.classes_using(self.store, self.layer, self.ids([concept])[0], by, top)
 
     def crops(
         self,
@@ -83,12 +83,6 @@ class Explorer:
         conditions = [y | (dict(e) if isinstance(e, Mapping) else {self.layer: e}) for e in entries]
         return self.crp.heatmaps(inputs, conditions)
 
-    def name(self, concept: int) -> str:
-        return f"concept {concept}"
-
-    def prototype_name(self, label: int, prototype: int) -> str:
-        return f"prototype {prototype}"
-
     def members(self, label: int | str) -> Members:
         return members_of(self.store, self.fit, label)
 
@@ -113,7 +107,7 @@ class Explorer:
             output=self.store.fingerprint["output"],
         )
 
-    def _ids(self, concepts: Sequence[int]) -> list[int]:
+    def ids(self, concepts: Sequence[int]) -> list[int]:
         return whole_numbers(concepts, len(self), f"The concepts of {self.layer!r}")
 
     def _rank(
@@ -122,7 +116,7 @@ class Explorer:
         rows = None
         if label is not None:
             rows = np.flatnonzero(self.store.targets == self.store.classes.label(label))
-        return ranking.rank(self.store, self.layer, self._ids(concepts), count, by, rows)
+        return ranking.rank(self.store, self.layer, self.ids(concepts), count, by, rows)
 
     def _make_crops(self, pairs: list[tuple[int, int]], by: By) -> None:
         """A concept's place is the heatmap of its strongest neuron, whatever the class."""
@@ -132,7 +126,7 @@ class Explorer:
         rows, concepts = np.array(pairs).T
         peaks = self.store.column(self.layer, f"{by}_peaks", rows)[np.arange(len(rows)), concepts]
         batches = self.binding.training.batches_of(self.store.indices[rows], torch.device("cpu"))
-        with progress_bar("Cropping samples", self._progress, total=len(pairs)) as bar:
+        with progress_bar("Cropping samples", self.progress, total=len(pairs)) as bar:
             done = 0
             for batch in batches:
                 own = slice(done, done := done + len(batch.indices))

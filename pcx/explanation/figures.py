@@ -12,7 +12,8 @@ from pcx.concepts.ranking import By
 from pcx.data.batches import main_input
 from pcx.errors import DataError
 from pcx.explanation.explorer import Explorer
-from pcx.plots import distributions, gallery
+from pcx.explanation.strategies import Strategies
+from pcx.plots import distributions, gallery, relations
 from pcx.prototypes.bank import compress
 
 Label = int | str
@@ -23,6 +24,7 @@ class Figures:
 
     def __init__(self, explorer: Explorer) -> None:
         self._explorer, self._binding, self._fit = explorer, explorer.binding, explorer.fit
+        self._strategies = Strategies(explorer)
 
     def prototypes(self, label: Label, samples: int = 6) -> Figure:
         """A class's prototypes, each with its share and its most typical training samples."""
@@ -40,7 +42,7 @@ class Figures:
         crops = explorer.crops(concepts, count=references)
         return gallery.plot_matrix(
             f"Concepts of {members.name}",
-            {explorer.name(concept): crops[concept] for concept in concepts},
+            {explorer.fit.notes.concept(concept): crops[concept] for concept in concepts},
             {
                 name: self._binding.pictures(members.typical(k, 1))[0]
                 for k, name in enumerate(self._prototype_labels(label, "\n"))
@@ -57,7 +59,7 @@ class Figures:
     ) -> Figure:
         """The samples that use each concept most, cropped to it."""
         crops = self._explorer.crops(np.ravel(concepts).tolist(), by, label, samples)
-        rows = {self._explorer.name(concept): pictures for concept, pictures in crops.items()}
+        rows = {self._fit.notes.concept(concept): pictures for concept, pictures in crops.items()}
         return gallery.plot_gallery(f"Reference samples, by {by}", rows)
 
     def classes_using(self, concept: int, classes: int = 5, samples: int = 6) -> Figure:
@@ -69,13 +71,13 @@ class Figures:
             )[concept]
             for row in explorer.classes_using(concept).head(classes).itertuples()
         }
-        return gallery.plot_gallery(f"Classes that use {explorer.name(concept)}", rows)
+        return gallery.plot_gallery(f"Classes that use {explorer.fit.notes.concept(concept)}", rows)
 
     def heatmaps(self, x: Any, concepts: Sequence[int], label: Label | None = None) -> Figure:
         """One input, and where each concept supports (red) or opposes (blue) the class."""
         inputs = self._explorer.one_input(x)
         maps = self._explorer.heatmaps(inputs, concepts, label)
-        titled = dict(zip(map(self._explorer.name, concepts), maps, strict=True))
+        titled = dict(zip(map(self._fit.notes.concept, concepts), maps, strict=True))
         return gallery.plot_heatmaps(self._binding.display(main_input(inputs)[0]), titled)
 
     def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
@@ -104,12 +106,23 @@ class Figures:
         names = self._prototype_labels(label, ", ")
         return distributions.plot_map(members.name, points, members.prototype, names, marked, ax)
 
+    def similarity(self, labels: list[Label] | None = None, ax: Axes | None = None) -> Axes:
+        """Cosines between all classes, or between the prototypes of the classes `labels`."""
+        strategies = self._strategies
+        table = strategies.prototype_similarity(labels) if labels else strategies.class_similarity()
+        return relations.plot_similarity(table, ax)
+
+    def hierarchy(self, label: Label, most: int = 5, ax: Axes | None = None) -> Axes:
+        """How a class's samples regroup as its number of prototypes grows."""
+        name = self._explorer.members(label).name
+        return relations.plot_hierarchy(name, *self._strategies.hierarchy(label, most), ax)
+
     def _vector(self, x: Any, label: int) -> np.ndarray:
         return self._explorer.predicted(self._explorer.one_input(x), label)[1][None]
 
     def _prototype_labels(self, label: Label, joint: str) -> list[str]:
         members = self._explorer.members(label)
         return [
-            f"{self._explorer.prototype_name(members.label, k)}{joint}{share:.0%}"
+            f"{self._fit.notes.prototype(members.label, k)}{joint}{share:.0%}"
             for k, share in enumerate(members.shares)
         ]

@@ -91,17 +91,22 @@ def draw_row(
     return axes[0]
 
 
-def draw_heatmap(ax: Axes, picture: np.ndarray, heatmap: np.ndarray) -> None:
-    """Red for and blue against the class, centred on zero, over a faint copy of the sample."""
+def _heat_colours(heatmap: np.ndarray) -> np.ndarray:
+    """Red for and blue against the class, centred on zero."""
     heatmap = smooth(heatmap, 1 / 64)
-    limit = np.abs(heatmap).max() or 1
-    colours = colormaps[DIVERGING](0.5 + 0.45 * heatmap / limit)[..., :3]
-    if picture.ndim == 3:
-        draw_sample(ax, colours * (0.72 + 0.28 * picture.mean(2, keepdims=True)))
-        return
-    draw_sample(ax, picture)
-    extent = (-0.5, len(heatmap) - 0.5, *ax.get_ylim())
-    ax.imshow(colours[None], extent=extent, aspect="auto", alpha=0.7)
+    return colormaps[DIVERGING](0.5 + 0.45 * heatmap / (np.abs(heatmap).max() or 1))[..., :3]
+
+
+def overlay(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
+    """The heatmap over a faint copy of the image."""
+    return _heat_colours(heatmap) * (0.72 + 0.28 * image.mean(2, keepdims=True))
+
+
+def draw_heatmap(ax: Axes, picture: np.ndarray, heatmap: np.ndarray) -> None:
+    draw_sample(ax, overlay(picture, heatmap) if picture.ndim == 3 else picture)
+    if picture.ndim == 2:
+        extent = (-0.5, len(heatmap) - 0.5, *ax.get_ylim())
+        ax.imshow(_heat_colours(heatmap)[None], extent=extent, aspect="auto", alpha=0.7)
 
 
 def caption(ax: Axes, text: str) -> None:

@@ -1,6 +1,6 @@
 """From stored vectors to calibrated prototypes, one class at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE, Match, PrototypeBank, by_class, compress
 from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
 from pcx.prototypes.crossfit import FEW_SAMPLES, Recipe, fit_class
+from pcx.prototypes.notes import Notes
 from pcx.store.reader import RelevanceStore
 
 
@@ -33,6 +34,13 @@ class Fit:
     prototype: np.ndarray  # among those of the sample's predicted class
     log_likelihood: np.ndarray  # cross-fitted, for the predicted class
     outlier_score: np.ndarray  # likewise
+    notes: Notes = field(default_factory=Notes)
+
+    def notes_apply_to(self, other: "Fit") -> bool:
+        """Whether every prototype with a name or a mark is the same in `other`."""
+        labels = {label for label, _ in self.notes.marks | self.notes.prototype_names}
+        pairs = ((self.bank.mixtures[c].means_, other.bank.mixtures[c].means_) for c in labels)
+        return all(a.shape == b.shape and np.allclose(a, b) for a, b in pairs)
 
     def state(self) -> dict[str, Any]:
         samples = {k: getattr(self, k) for k in ("prototype", "log_likelihood", "outlier_score")}
@@ -41,12 +49,19 @@ class Fit:
             "layer": self.layer,
             "calibration": calibration,
             "samples": samples,
+            "notes": self.notes.state(),
         } | self.bank.state()
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         bank, calibration = PrototypeBank.from_state(state), Calibration(**state["calibration"])
-        return cls(state["layer"], bank, calibration, **state["samples"])
+        return cls(
+            state["layer"],
+            bank,
+            calibration,
+            **state["samples"],
+            notes=Notes.from_state(state["notes"]),
+        )
 
 
 def usable(store: RelevanceStore, layer: str) -> np.ndarray:

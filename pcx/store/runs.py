@@ -24,6 +24,11 @@ def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
     return RelevanceStore(path), _read_group(path, "run")
 
 
+def holds_run(path: Path) -> bool:
+    with reading(path) as file:
+        return "run" in file
+
+
 def read_settings(path: Path) -> Tree:
     return _read_group(path, "run/settings")
 

@@ -1,0 +1,185 @@
+"""Findings over all classes, ranked, each with its samples, its concepts and a sentence."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.preprocessing import normalize
+
+from pcx.analysis import faults
+from pcx.analysis.faults import Fault, Samples
+from pcx.progress import progress_bar
+from pcx.prototypes.bank import by_class, compress
+from pcx.prototypes.calibration import UNSCORED
+from pcx.prototypes.fitting import Fit
+from pcx.prototypes.members import members_of
+from pcx.store.reader import RelevanceStore
+
+MIN_SCORE = 2.5
+_SHARED_FROM = 0.8  # the cosine of two prototypes
+_CLEARLY_NEARER = 0.7
+
+
+class Finding(NamedTuple):
+    kind: str
+    label: int
+    class_name: str
+    score: float
+    size: int
+    samples: np.ndarray
+    concepts: list[int]
+    prototype: int
+    other_label: int | None
+    sentence: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Audit:
+    """`findings` has a row for each, the most suspicious first.
+
+    Its columns: `kind` ("mislabelled", "shortcut", "outliers" or "shared strategy"), `label`,
+    `class_name`, `score`, `size`, `samples` (data set indices, the most typical first),
+    `concepts` (those that set the group apart), `prototype` (the one that most of it belongs to),
+    `other_label` (the likely right class, or the one that shares the strategy) and `sentence`.
+    """
+
+    findings: pd.DataFrame
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def _lines(self) -> list[str]:
+        top = self.findings.head(10)
+        lines = [
+            f"{i + 1}. [{row.kind}, {row.score:.1f}] {row.sentence}" for i, row in top.iterrows()
+        ]
+        more = [f"... and {len(self) - 10:,} more in .findings"] if len(self) > 10 else []
+        return lines + more or ["No findings: no group of samples stands out."]
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
+
+
+def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> Audit:
+    classes = dict(by_class(store.targets))
+    centres = _Centres(store, fit, classes)
+    found = list(_shared_strategies(store, fit))
+    for label, rows in progress_bar("Auditing", progress, classes.items()):
+        if label in fit.bank.mixtures:
+            vectors = store.vectors(fit.layer, rows)
+            samples, prototypes = _samples(store, fit, label, rows, vectors)
+            for fault in faults.find_faults(samples, min_score):
+                if fault.kind == faults.OUTLIERS:
+                    fault = centres.with_likely_class(fault, label, rows)
+                found.append(_describe(store, fit, label, rows, vectors, prototypes, fault))
+    ranked = sorted((f for f in found if f.score >= min_score), key=lambda f: -f.score)
+    return Audit(pd.DataFrame(ranked, columns=Finding._fields).astype({"other_label": "Int64"}))
+
+
+def _samples(
+    store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray, vectors: np.ndarray
+) -> tuple[Samples, np.ndarray]:
+    bank, totals, predictions = fit.bank, store.totals(fit.layer, rows), store.predictions[rows]
+    labels = np.full(len(rows), label)
+    match = bank.match(labels, vectors)
+    # Misclassified samples were not fitted, so their own score is already a held-out one.
+    as_labelled = bank.scores(labels, match.distance, totals)
+    as_predicted = fit.outlier_score[rows]
+    held_out = (predictions == label) & (as_predicted < UNSCORED)
+    evidence = (totals - bank.scale.centre[label, 1]) / bank.scale.spread[label, 1]
+    strangeness = np.where(held_out, as_predicted, as_labelled)
+    samples = Samples(
+        label, compress(vectors, bank.power), predictions, strangeness, as_predicted, evidence
+    )
+    return samples, match.prototype
+
+
+class _Centres:
+    """Each class's mean activations. Unlike relevance, they can be compared across classes."""
+
+    def __init__(self, store: RelevanceStore, fit: Fit, classes: dict[int, np.ndarray]) -> None:
+        self._store, self._layer, self._labels = store, fit.layer, list(classes)
+        self._centres = np.array([self._centre(rows) for rows in classes.values()])
+
+    def _centre(self, rows: np.ndarray) -> np.ndarray:
+        return compress(normalize(self._store.activations(self._layer, rows), "l1"), 0.5).mean(0)
+
+    def with_likely_class(self, fault: Fault, label: int, rows: np.ndarray) -> Fault:
+        """A group that lies clearly nearest to one other class looks mislabelled."""
+        distances = np.linalg.norm(self._centres - self._centre(rows[fault.members]), axis=1)
+        nearest, *others = np.argsort(distances)
+        clear = others and distances[nearest] < _CLEARLY_NEARER * distances[others[0]]
+        if clear and self._labels[nearest] != label:
+            return fault._replace(kind=faults.MISLABELLED, other=self._labels[nearest])
+        return fault
+
+
+def _describe(
+    store: RelevanceStore,
+    fit: Fit,
+    label: int,
+    rows: np.ndarray,
+    vectors: np.ndarray,
+    prototypes: np.ndarray,
+    fault: Fault,
+) -> Finding:
+    members, names = fault.members, store.classes.names
+    own, rest = vectors[members].mean(0), vectors[~members].mean(0)
+    # Concepts that are large here and nearly absent elsewhere come first.
+    contrast = (np.abs(own) - np.abs(rest)).clip(0) ** 3 / (np.abs(own) + np.abs(rest) + 1e-12) ** 2
+    if fault.kind == faults.SHORTCUT:
+        contrast *= own > 0
+    concepts = np.argsort(-contrast, kind="stable")[:3].tolist()
+    typical = np.argsort(np.linalg.norm(vectors[members] - own, axis=1), kind="stable")
+    who = f"{members.sum():,} samples of {names[label]} ({members.mean():.0%})"
+    if fault.other is not None:
+        sentence = f"{who} look like {names[fault.other]}, and may be mislabelled."
+    elif fault.kind == faults.SHORTCUT:
+        sentence = (
+            f"{who} rest on {fit.notes.concept_list(concepts)}, which carry "
+            f"{own[concepts].sum():.1%} of their relevance and {rest[concepts].sum():.1%} of the "
+            "others'. This may be a shortcut."
+        )
+    else:
+        sentence = (
+            f"{who} resemble one another but not their class. They may show something that is "
+            "not among the classes."
+        )
+    return Finding(
+        fault.kind, label, names[label], fault.score, int(members.sum()),
+        store.indices[rows[members][typical]], concepts, int(np.bincount(prototypes[members]).argmax()),
+        fault.other, sentence,
+    )  # fmt: skip
+
+
+def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
+    """For each class, its prototype that is most like one of a later class, if very much so."""
+    bank, names = fit.bank, store.classes.names
+    owners: Any = np.array([(c, k) for c, m in bank.mixtures.items() for k in range(len(m.means_))])
+    means = normalize(
+        np.vstack([compress(m.means_, 1 / bank.power) for m in bank.mixtures.values()])
+    )
+    for label in bank.mixtures:
+        cosines = means[owners[:, 0] == label] @ means.T * (owners[:, 0] > label)
+        prototype, place = np.unravel_index(cosines.argmax(), cosines.shape)
+        if (cosine := float(cosines.max())) < _SHARED_FROM:
+            continue
+        (other, theirs), members = owners[place].tolist(), members_of(store, fit, label)
+        concepts = np.argsort(-members.means[prototype] * means[place])[:3].tolist()
+        rows = members.typical(int(prototype), len(members.rows))
+        sentence = (
+            f"Prototype {prototype} of {names[label]} and prototype {theirs} of {names[other]} "
+            f"rest on the same concepts (cosine {cosine:.2f}), mainly "
+            f"{fit.notes.concept_list(concepts)}."
+        )
+        score = MIN_SCORE + 2 * (cosine - _SHARED_FROM)  # worth a look, but seldom a fault
+        yield Finding(
+            faults.SHARED, label, names[label], score, len(rows), store.indices[rows], concepts,
+            int(prototype), other, sentence,
+        )  # fmt: skip

@@ -1,0 +1,103 @@
+"""What may be wrong in one class. Each kind of fault leaves its own trace.
+
+All scores are in standard deviations, discounted for small groups, so that they share one ranking.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pcx.analysis import groups
+from pcx.prototypes.selection import principal_scores
+
+MISLABELLED, SHORTCUT, OUTLIERS, SHARED = "mislabelled", "shortcut", "outliers", "shared strategy"
+_SMALLEST_CLASS, _DIRECTIONS = 8, 64
+
+
+class Samples(NamedTuple):
+    """All samples with one label, misclassified ones included. Scores are cross-fitted."""
+
+    label: int
+    vectors: np.ndarray  # for the label, in the space of the mixtures
+    predictions: np.ndarray
+    strangeness: np.ndarray  # the outlier score as the labelled class
+    as_predicted: np.ndarray  # the outlier score as the predicted class
+    evidence: np.ndarray  # standardised within the class
+
+
+class Fault(NamedTuple):
+    kind: str
+    score: float
+    members: np.ndarray  # a mask over the samples
+    other: int | None = None
+
+
+def find_faults(samples: Samples, min_score: float) -> list[Fault]:
+    """Faults that share few samples, the gravest first."""
+    found = list(_better_as_another_class(samples))
+    if len(samples.vectors) >= _SMALLEST_CLASS:
+        count = min(_DIRECTIONS, len(samples.vectors) - 1)
+        points = principal_scores(samples.vectors, count, seed=0)
+        branches = groups.branches(points, 24)
+        found += [
+            *_foreign_groups(samples, points, branches),
+            *_shortcuts(samples, points, branches),
+        ]
+    faults: list[Fault] = []
+    taken = np.zeros(len(samples.vectors), bool)
+    for fault in sorted(found, key=lambda fault: -fault.score):
+        inside = (fault.members & taken).sum()
+        swallows = any(
+            (fault.members & other.members).sum() > 0.5 * other.members.sum() for other in faults
+        )
+        if fault.score >= min_score and inside < 0.3 * fault.members.sum() and not swallows:
+            faults.append(fault)
+            taken |= fault.members
+    return faults
+
+
+def _discount(members: np.ndarray, chance: float) -> float:
+    """Near one for large groups. `chance` is the size of groups that arise by accident."""
+    return members.sum() / (members.sum() + chance + 0.01 * len(members))
+
+
+def _better_as_another_class(samples: Samples) -> Iterator[Fault]:
+    """Samples that are ordinary for the class that the model predicts, and strange for their own."""
+    gain = np.where(samples.as_predicted < 3, samples.strangeness - samples.as_predicted, 0).clip(
+        max=8
+    )
+    for other in np.unique(samples.predictions[samples.predictions != samples.label]):
+        members = (samples.predictions == other) & (gain > 1)
+        if members.sum() >= 2:
+            members &= gain > 0.3 * np.median(gain[members])
+            score = 1.2 * gain[members].mean() * _discount(members, 1.5)
+            yield Fault(MISLABELLED, float(score), members, int(other))
+
+
+def _foreign_groups(
+    samples: Samples, points: np.ndarray, branches: list[np.ndarray]
+) -> Iterator[Fault]:
+    """Groups that lie apart, and whose members are each strange for the class."""
+    strangeness, wrong = samples.strangeness.clip(-2, 6), samples.predictions != samples.label
+    starts = [wrong, strangeness > 3, *branches]
+    starts += [samples.predictions == other for other in np.unique(samples.predictions[wrong])]
+    tail = np.argsort(-strangeness)[: max(_SMALLEST_CLASS, len(points) // 5)]
+    starts += [
+        np.isin(np.arange(len(points)), tail[mask]) for mask in groups.branches(points[tail], 12)
+    ]
+    for members, distance, gap in groups.splits(
+        groups.whitened(points, 0.4), starts, 0.25 * strangeness
+    ):
+        if 3 <= members.sum() <= 0.25 * len(members):
+            apart, strange = max(distance + gap, 0) / 1.5, max(strangeness[members].mean(), 0)
+            yield Fault(OUTLIERS, float(apart**0.7 * strange**0.3 * _discount(members, 3)), members)
+
+
+def _shortcuts(samples: Samples, points: np.ndarray, branches: list[np.ndarray]) -> Iterator[Fault]:
+    """Groups that the model is sure of, beyond a gap in a direction that the rest never takes."""
+    evidence, white = samples.evidence, groups.whitened(points, 0.03)
+    starts = [evidence > 1, *branches, *groups.branches(white, 12)]
+    for members, _, gap in groups.splits(white, starts):
+        if members.sum() >= 5 and evidence[members].mean() > evidence[~members].mean() - 0.25:
+            yield Fault(SHORTCUT, float(gap * members.sum() / (members.sum() + 10)), members)

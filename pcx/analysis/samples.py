@@ -1,0 +1,41 @@
+"""Every training sample with its prototype and flags, for relabelling."""
+
+import numpy as np
+import pandas as pd
+
+from pcx.analysis import faults
+from pcx.analysis.audit import Audit
+from pcx.prototypes.fitting import Fit
+from pcx.store.reader import RelevanceStore
+
+
+def sample_table(
+    store: RelevanceStore, fit: Fit, audit: Audit, false_alarm_rate: float
+) -> pd.DataFrame:
+    names, p_values = (
+        np.array(store.classes.names, object),
+        fit.calibration.p_values(fit.outlier_score),
+    )
+    finding, suggested = np.full((2, len(store)), "", object)
+    for row in audit.findings[::-1].itertuples():  # the gravest finding has the last word
+        if row.kind != faults.SHARED:
+            rows = store.indices.searchsorted(row.samples)
+            finding[rows] = row.kind
+            suggested[rows] = names[row.other_label] if row.kind == faults.MISLABELLED else ""
+    prototype_names, marks = fit.notes.of_samples(store.predictions, fit.prototype)
+    return pd.DataFrame(
+        {
+            "index": store.indices,
+            **({} if store.files is None else {"file": store.files}),
+            "label": store.labels,
+            "class_name": names[store.targets],
+            "predicted": names[store.predictions],
+            "prototype": fit.prototype,
+            "prototype_name": prototype_names,
+            "mark": marks,
+            "p_value": p_values,
+            "is_outlier": p_values <= false_alarm_rate,
+            "finding": finding,
+            "suggested": suggested,
+        }
+    )

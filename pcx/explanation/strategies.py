@@ -1,0 +1,143 @@
+"""`run.strategies`: comparing prototypes, classes and data sets."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.cluster import KMeans
+from sklearn.metrics.pairwise import cosine_similarity
+
+from pcx.analysis.spray import MAX_SAMPLES, Spray, spray
+from pcx.errors import DataError
+from pcx.explanation.explorer import Explorer
+from pcx.progress import progress_bar
+from pcx.prototypes.bank import compress
+from pcx.prototypes.selection import count_distinct
+from pcx.validation import judge, predicted_rows
+
+Label = int | str
+_HEATMAP_SIDE = 20
+
+
+class Hierarchy(NamedTuple):
+    """A class as its number of prototypes grows."""
+
+    groups: pd.DataFrame  # each sample's prototype; a column for each number of prototypes
+    flows: pd.DataFrame  # `samples` that go from `source` among `level` to `target` among one more
+
+
+class Strategies:
+    def __init__(self, explorer: Explorer, false_alarm_rate: float = 0.05) -> None:
+        self._explorer, self._rate = explorer, false_alarm_rate
+        self._fit, self._store = explorer.fit, explorer.store
+
+    def compare(self, first: tuple[Label, int], second: tuple[Label, int]) -> pd.DataFrame:
+        """Each concept's share in two (class, prototype) pairs, the largest difference first."""
+        shares = []
+        for label, prototype in (first, second):
+            members = self._explorer.members(label)
+            shares.append(members.means[members.require_prototype(prototype)])
+        table = pd.DataFrame(
+            {"first": shares[0], "second": shares[1], "difference": shares[0] - shares[1]}
+        )
+        return table.rename_axis("concept").sort_values("difference", key=abs, ascending=False)
+
+    def class_similarity(self) -> pd.DataFrame:
+        """Cosines between the classes' mean concept vectors."""
+        classes = map(self._explorer.members, self._fit.bank.mixtures)
+        names, means = zip(*((c.name, c.vectors.mean(0)) for c in classes), strict=True)
+        return pd.DataFrame(cosine_similarity(means), names, names)
+
+    def prototype_similarity(self, labels: list[Label] | None = None) -> pd.DataFrame:
+        """Cosines between the prototypes of these classes; by default of all."""
+        classes = map(self._explorer.members, labels or list(self._fit.bank.mixtures))
+        keys, means = zip(
+            *(((c.name, k), m) for c in classes for k, m in enumerate(c.means)), strict=True
+        )
+        index = pd.MultiIndex.from_tuples(keys, names=["class", "prototype"])
+        return pd.DataFrame(cosine_similarity(means), index, index)
+
+    def hierarchy(self, label: Label, most: int = 5) -> Hierarchy:
+        """Split a class into 1, 2, ... `most` prototypes, and follow its samples."""
+        members = self._explorer.members(label)
+        points = compress(members.vectors, self._fit.bank.power)
+        levels = {1: np.zeros(len(points), int)}
+        for count in range(2, min(most, count_distinct(points)) + 1):
+            found = KMeans(count, n_init=3, random_state=0).fit_predict(points)
+            # Numbered by where their samples come from, so that flows cross as little as can be.
+            origins = [levels[count - 1][found == k].mean() for k in range(count)]
+            levels[count] = np.argsort(np.argsort(origins, kind="stable"))[found]
+        groups = pd.DataFrame(
+            levels, index=pd.Index(self._store.indices[members.rows], name="index")
+        )
+        flows = [
+            (level, *pair, samples)
+            for level in list(levels)[:-1]
+            for pair, samples in groups.groupby([level, level + 1]).size().items()
+        ]
+        return Hierarchy(
+            groups, pd.DataFrame(flows, columns=["level", "source", "target", "samples"])
+        )
+
+    def shift(self, data: Any, reference: Any = None) -> pd.DataFrame:
+        """Each prototype's share of `data` and its outlier rate, beside those of `reference`.
+
+        The default reference is the training set, by its cross-fitted scores. The largest change
+        of share comes first.
+        """
+        table = self._usage(reference).join(self._usage(data), how="outer", lsuffix="_reference")
+        counts = ["samples_reference", "share_reference", "samples", "share"]
+        table = table.fillna(dict.fromkeys(counts, 0)).reset_index()
+        table.insert(
+            1, "class_name", [self._store.classes.names[label] for label in table["label"]]
+        )
+        table["change"] = table["share"] - table["share_reference"]
+        return table.sort_values("change", key=abs, ascending=False, ignore_index=True)
+
+    def _usage(self, data: Any) -> pd.DataFrame:
+        fit, store = self._fit, self._store
+        if data is None:
+            flagged = fit.calibration.p_values(fit.outlier_score) <= self._rate
+            columns = store.predictions, fit.prototype, flagged
+        else:
+            rows = predicted_rows(self._explorer.binding, data, self._explorer.progress)
+            result = judge(rows, fit, store.classes.names, self._rate)
+            columns = result.label, result.prototype, result.is_outlier
+        samples = pd.DataFrame(dict(zip(("label", "prototype", "flagged"), columns, strict=True)))
+        usage = samples.groupby(["label", "prototype"])["flagged"].agg(
+            samples="size", outlier_rate="mean"
+        )
+        return usage.assign(share=usage["samples"] / len(samples))
+
+    def spray(
+        self, label: Label, on: Literal["vectors", "heatmaps"] = "vectors", **options: Any
+    ) -> Spray:
+        """SpRAy on all samples with this label, in store order. `options` are `pcx.spray`'s."""
+        explorer, label = self._explorer, self._store.classes.label(label)
+        rows = np.flatnonzero(self._store.targets == label)
+        if on == "vectors":
+            return spray(self._store.vectors(explorer.layer, rows), **options)
+        if on != "heatmaps":
+            raise DataError(f"on must be 'vectors' or 'heatmaps', not {on!r}.")
+        maps = []
+        for row in progress_bar("Making heatmaps", explorer.progress, rows):
+            heatmap = torch.from_numpy(
+                explorer.heatmaps(explorer.binding.inputs([row]), [{}], label)
+            )
+            if heatmap.ndim == 3:
+                heatmap = torch.nn.functional.adaptive_avg_pool2d(heatmap, _HEATMAP_SIDE)
+            maps.append(heatmap.numpy())
+        return spray(maps, **options)
+
+    def spray_ranking(self) -> pd.DataFrame:
+        """Classes of 4 to 10,000 samples by SpRAy's separability, the most suspicious first."""
+        sizes, rows = np.bincount(self._store.targets), []
+        labels = np.flatnonzero((sizes >= 4) & (sizes <= MAX_SAMPLES)).tolist()
+        for label in progress_bar("SpRAy", self._explorer.progress, labels):
+            result = self.spray(label)
+            rows.append(
+                (label, self._store.classes.names[label], result.separability, result.n_clusters)
+            )
+        table = pd.DataFrame(rows, columns=["label", "class_name", "separability", "n_clusters"])
+        return table.sort_values("separability", ascending=False, ignore_index=True)

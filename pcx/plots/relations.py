@@ -1,0 +1,57 @@
+"""How classes and prototypes relate."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy.special import expit
+
+from pcx.plots import style
+
+_MOST_LABELS = 40
+
+
+def plot_similarity(cosines: pd.DataFrame, ax: Axes | None) -> Axes:
+    ax = style.axes_or_new(ax, (6.4, 5.4))
+    image = ax.imshow(cosines.to_numpy(), cmap=style.DIVERGING, vmin=-1, vmax=1)
+    if len(cosines) <= _MOST_LABELS:
+        keys = (key if isinstance(key, tuple) else (key,) for key in cosines.index)
+        names = [style.plain(" ".join(map(str, key))[:30]) for key in keys]
+        ax.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
+        ax.set_yticks(range(len(names)), names, fontsize=8)
+    ax.figure.colorbar(image, ax=ax, label="Cosine similarity", shrink=0.8)
+    return ax
+
+
+def plot_hierarchy(name: str, groups: pd.DataFrame, flows: pd.DataFrame, ax: Axes | None) -> Axes:
+    """A bar for each prototype of each level, and bands for the samples between them."""
+    ax = style.axes_or_new(ax, (6.4, 3.6))
+    starts, half, gap = {}, 0.14, 0.02 * len(groups)
+    for level in groups:
+        sizes = groups[level].value_counts().sort_index()
+        for group, start in (sizes.cumsum() - sizes + gap * (sizes.index - level / 2)).items():
+            starts[level, group] = start
+            ax.bar(level, sizes[group], 2 * half, start, color=style.COLOURS[group % 8])
+            if sizes[group] > 0.05 * len(groups):
+                ax.text(
+                    level,
+                    start + sizes[group] / 2,
+                    sizes[group],
+                    ha="center",
+                    va="center",
+                    fontsize=8,
+                    color="white",
+                )
+    leaving, arriving, steps = dict(starts), dict(starts), np.linspace(0, 1, 30)
+    for level, source, target, samples in flows.itertuples(index=False):
+        left, right = leaving[level, source], arriving[level + 1, target]
+        low = left + (right - left) * expit(12 * steps - 6)
+        x = level + half + steps * (1 - 2 * half)
+        ax.fill_between(
+            x, low, low + samples, color=style.COLOURS[source % 8], alpha=0.25, linewidth=0
+        )
+        leaving[level, source] += samples
+        arriving[level + 1, target] += samples
+    ax.set(xticks=list(groups), yticks=[], xlabel="Number of prototypes", title=style.plain(name))
+    ax.spines["left"].set_visible(False)
+    ax.invert_yaxis()
+    return ax

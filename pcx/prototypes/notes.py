@@ -1,0 +1,74 @@
+"""The user's names and marks."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from pcx.errors import PCXError
+
+MARKS = ("valid", "spurious", "mislabelled")
+
+
+@dataclass
+class Notes:
+    """Prototypes are keyed by (label, prototype)."""
+
+    concept_names: dict[int, str] = field(default_factory=dict)
+    prototype_names: dict[tuple[int, int], str] = field(default_factory=dict)
+    marks: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    def set_prototype(self, key: tuple[int, int], mark: str | None, name: str | None) -> None:
+        """None leaves a value as it is, and "" removes it."""
+        if mark and mark not in MARKS:
+            raise PCXError(
+                f"A mark is one of {', '.join(MARKS)}, or '' to remove it; not {mark!r}."
+            )
+        _set(self.marks, key, mark)
+        _set(self.prototype_names, key, name)
+
+    def set_concept(self, concept: int, name: str) -> None:
+        _set(self.concept_names, concept, name)
+
+    def concept(self, concept: int) -> str:
+        name = self.concept_names.get(concept)
+        return f"concept {concept}" + (f" ({name})" if name else "")
+
+    def concept_list(self, concepts: list[int]) -> str:
+        *first, last = [self.concept(concept).removeprefix("concept ") for concept in concepts]
+        return f"concepts {', '.join(first)} and {last}" if first else f"concept {last}"
+
+    def prototype(self, label: int, prototype: int) -> str:
+        said = [
+            table[label, prototype]
+            for table in (self.prototype_names, self.marks)
+            if (label, prototype) in table
+        ]
+        return f"prototype {prototype}" + (f" ({', '.join(said)})" if said else "")
+
+    def of_samples(
+        self, labels: np.ndarray, prototypes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The name and the mark of each sample's prototype; "" where there is none."""
+        keys = list(zip(labels.tolist(), prototypes.tolist(), strict=True))
+        names, marks = (
+            [table.get(key, "") for key in keys] for table in (self.prototype_names, self.marks)
+        )
+        return np.array(names, object), np.array(marks, object)
+
+    def state(self) -> dict[str, Any]:
+        return {name: list(table.items()) for name, table in vars(self).items()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        by_prototype: Any = (
+            {tuple(k): v for k, v in state[name]} for name in ("prototype_names", "marks")
+        )
+        return cls(dict(state["concept_names"]), *by_prototype)
+
+
+def _set(table: dict[Any, str], key: Any, text: str | None) -> None:
+    if text:
+        table[key] = str(text)
+    elif text is not None:
+        table.pop(key, None)

@@ -1,0 +1,92 @@
+"""What the report shows of a finding and of a class."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pcx.analysis.faults import SHORTCUT
+from pcx.explanation.explorer import Explorer
+from pcx.explanation.figures import Figures
+from pcx.report.pictures import figure_uri, picture_uri
+
+_SAMPLES, _REFERENCES, _CONCEPTS = 8, 4, 6
+
+
+class Content:
+    """Pictures are left out without the training samples, and heatmaps without the model."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self.explorer, self.binding = explorer, explorer.binding
+        self.store, self.fit = explorer.store, explorer.fit
+        self.has_pictures = self.binding.has_pictures
+
+    def finding(self, finding: Any) -> dict[str, Any]:
+        rows = self.store.indices.searchsorted(finding.samples[:_SAMPLES])
+        samples, heatmaps = self._samples(rows), []
+        if finding.kind == SHORTCUT and self.has_pictures and self.binding.model is not None:
+            for row, picture, sample in zip(
+                rows, self.binding.pictures(rows), samples, strict=True
+            ):
+                inputs = self.binding.inputs([row])
+                heatmap = self.explorer.heatmaps(inputs, finding.concepts[:1], finding.label)[0]
+                heatmaps.append({**sample, "uri": picture_uri(picture, heatmap)})
+        concept = self.fit.notes.concept(finding.concepts[0])
+        return {**finding._asdict(), "shown": samples, "heatmaps": heatmaps, "concept": concept}
+
+    def class_page(self, label: int) -> dict[str, Any]:
+        members, notes = self.explorer.members(label), self.fit.notes
+        concepts = members.top_concepts(-(-_CONCEPTS // len(members.means)))
+        crops = (
+            self.explorer.crops(concepts, label=label, count=_REFERENCES)
+            if self.has_pictures
+            else {}
+        )
+        predicted = np.flatnonzero(self.store.predictions == label)
+        strangest = predicted[
+            np.argsort(-self.fit.outlier_score[predicted], kind="stable")[:_SAMPLES]
+        ]
+        p_values = self.fit.calibration.p_values(self.fit.outlier_score[strangest])
+        limit = np.abs(members.means[:, concepts]).max() or 1
+        return {
+            "name": members.name,
+            "samples": len(members.rows),
+            "prototypes": [
+                {
+                    "name": notes.prototype(label, k),
+                    "share": share,
+                    "shown": self._samples(members.typical(k, _SAMPLES)),
+                }
+                for k, share in enumerate(members.shares)
+            ],
+            "concepts": [
+                {
+                    "name": notes.concept(concept),
+                    "shown": [
+                        {"uri": picture_uri(crop), "name": ""} for crop in crops.get(concept, [])
+                    ],
+                    "cells": [(share, share / limit) for share in members.means[:, concept]],
+                }
+                for concept in concepts
+            ],
+            "map": self._map(label) if min(members.vectors.shape) > 1 else None,
+            "outliers": [
+                {**sample, "caption": f"p = {p_value:.2g}"}
+                for sample, p_value in zip(self._samples(strangest), p_values, strict=True)
+            ],
+        }
+
+    def _map(self, label: int) -> str:
+        figure = Figure((6.0, 3.4), layout="constrained")
+        Figures(self.explorer).map(label, ax=figure.add_subplot()).set_title("")
+        return figure_uri(figure, 120)
+
+    def _samples(self, rows: np.ndarray) -> list[dict[str, Any]]:
+        files, indices = self.store.files, self.store.indices
+        names = [f"sample {indices[row]}" if files is None else files[row] for row in rows]
+        uris: Any = (
+            map(picture_uri, self.binding.pictures(rows))
+            if self.has_pictures
+            else [None] * len(rows)
+        )
+        return [{"name": name, "uri": uri} for name, uri in zip(names, uris, strict=True)]
