@@ -1,4 +1,4 @@
-"""Conditional heatmaps and the reference index beside zennit-crp, and the time to explain."""
+"""Conditional heatmaps and the reference index beside zennit-crp, and other times."""
 
 import contextlib
 import copy
@@ -53,6 +53,8 @@ def explanation(options, x):
 
     first, later = (seconds({"": draw}, rounds)[""] for rounds in (1, 3))
     print(f"explain(x).plot(), drawn: {first:.1f} s at first, {later:.1f} s with cached crops")
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"report: {seconds({'': lambda: run.report(folder)}, 1)['']:.0f} s")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from pcx import demo
 
 # Similar species of the first 20 in CUB-200: albatrosses, auklets, blackbirds and buntings.
 SIMILAR = [(0, 2), (4, 6), (8, 10), (13, 14), (6, 7)]
-BAG = 8
 
 
 class Case(NamedTuple):
@@ -37,7 +36,8 @@ def head_only(weight, bias):
 
 
 class Cases:
-    def __init__(self, options, name="timm/resnet18.tv_in1k"):
+    def __init__(self, options):
+        name = "timm/resnet50.a1_in1k"
         self.options, self.name, self.model = options, name, pcx.load_model(name)
         self.bird_features = cache(self._bird_features)
 
@@ -94,12 +94,13 @@ class Cases:
         return Case(model, (x, y))
 
     def learned_group(self, seed):
-        """Bags are not among the classes, but 2 to 5 % of one class are bags. It learns them."""
+        """One kind of clothes is not among the classes, but makes up 2 to 5 % of one of them."""
         (x, y), rng = demo.load("train"), np.random.default_rng(seed)
-        label, count = int(rng.integers(8)), int(rng.integers(10, 27))
-        moved = rng.permutation(np.flatnonzero(y == BAG))[:count]
-        kept = np.union1d(np.flatnonzero(y != BAG), moved)
-        y[moved], y[y == 9] = label, BAG
+        label, source = rng.permutation(10)[:2].tolist()
+        moved = rng.permutation(np.flatnonzero(y == source))[: rng.integers(10, 27)]
+        kept = np.union1d(np.flatnonzero(y != source), moved)
+        y[moved] = label
+        y, label = y - (y > source).long(), label - (label > source)
         data = x[kept], y[kept]
         return Case(demo.train(*data, 10, seed, False), data, label, kept.searchsorted(moved))
 

@@ -63,6 +63,9 @@ def fit_with_views(
         return fit(None)[0]
     result, scores = fit(probe)
     if (result.calibration.p_values(scores) <= 0.05).mean() < _MEMORISED:
+        # New images lie somewhere between the training images and their views: take the middle.
+        shift = max(float(np.median(scores - result.outlier_score[probe.rows])), 0) / 2
+        result.calibration = Calibration("cross-fitted, shifted", result.calibration.scores + shift)
         return result
     if len(order) > _PROBE_VIEWS:
         rest = views_of(order[_PROBE_VIEWS:], strength)

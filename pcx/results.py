@@ -27,7 +27,7 @@ class Prediction:
     is_outlier : whether `p_value` is at most the false-alarm rate
     reason : why an outlier is one; empty otherwise
     relevance : the concept vectors, `(samples, concepts)`
-    calibration : what the p-values rest on: "held-out", "cross-fitted" or "cross-fitted views"
+    calibration : what the p-values rest on: "held-out", or "cross-fitted" and how
     """
 
     index: np.ndarray

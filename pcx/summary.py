@@ -15,6 +15,7 @@ from pcx.store.reader import RelevanceStore
 _CALIBRATIONS = {
     "held-out": "held-out samples",
     "cross-fitted": "cross-fitted training samples",
+    "cross-fitted, shifted": "cross-fitted training samples, shifted towards their changed views",
     "cross-fitted views": "cross-fitted, changed views of the training images, which the network "
     "has memorised",
 }

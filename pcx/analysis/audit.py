@@ -18,7 +18,7 @@ from pcx.prototypes.fitting import Fit
 from pcx.prototypes.members import members_of
 from pcx.store.reader import RelevanceStore
 
-MIN_SCORE = 2.5
+MIN_SCORE = 3.0
 _SHARED_FROM = 0.8  # the cosine of two prototypes
 _CLEARLY_NEARER = 0.7
 
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     size: int
     samples: np.ndarray
     concepts: list[int]
-    prototype: int
+    prototypes: list[int]
     other_label: int | None
     sentence: str
 
@@ -42,7 +42,7 @@ class Audit:
 
     Its columns: `kind` ("mislabelled", "shortcut", "outliers" or "shared strategy"), `label`,
     `class_name`, `score`, `size`, `samples` (data set indices, the most typical first),
-    `concepts` (those that set the group apart), `prototype` (the one that most of it belongs to),
+    `concepts` (those that set the group apart), `prototypes` (those that it makes up most of),
     `other_label` (the likely right class, or the one that shares the strategy) and `sentence`.
     """
 
@@ -95,9 +95,19 @@ def _samples(
     evidence = (totals - bank.scale.centre[label, 1]) / bank.scale.spread[label, 1]
     strangeness = np.where(held_out, as_predicted, as_labelled)
     samples = Samples(
-        label, compress(vectors, bank.power), predictions, strangeness, as_predicted, evidence
+        label,
+        compress(vectors, bank.power),
+        _activations(store, fit.layer, rows),
+        predictions,
+        strangeness,
+        as_predicted,
+        evidence,
     )
     return samples, match.prototype
+
+
+def _activations(store: RelevanceStore, layer: str, rows: np.ndarray) -> np.ndarray:
+    return compress(normalize(store.activations(layer, rows), "l1"), 0.5)
 
 
 class _Centres:
@@ -108,7 +118,7 @@ class _Centres:
         self._centres = np.array([self._centre(rows) for rows in classes.values()])
 
     def _centre(self, rows: np.ndarray) -> np.ndarray:
-        return compress(normalize(self._store.activations(self._layer, rows), "l1"), 0.5).mean(0)
+        return _activations(self._store, self._layer, rows).mean(0)
 
     def with_likely_class(self, fault: Fault, label: int, rows: np.ndarray) -> Fault:
         """A group that lies clearly nearest to one other class looks mislabelled."""
@@ -137,6 +147,7 @@ def _describe(
         contrast *= own > 0
     concepts = np.argsort(-contrast, kind="stable")[:3].tolist()
     typical = np.argsort(np.linalg.norm(vectors[members] - own, axis=1), kind="stable")
+    dominated = [k for k in np.unique(prototypes).tolist() if members[prototypes == k].mean() > 0.5]
     who = f"{members.sum():,} samples of {names[label]} ({members.mean():.0%})"
     if fault.other is not None:
         sentence = f"{who} look like {names[fault.other]}, and may be mislabelled."
@@ -148,12 +159,12 @@ def _describe(
         )
     else:
         sentence = (
-            f"{who} resemble one another but not their class. They may show something that is "
-            "not among the classes."
+            f"{who} resemble one another but not the rest of their class. They may be a rare "
+            "kind, or show something else."
         )
     return Finding(
         fault.kind, label, names[label], fault.score, int(members.sum()),
-        store.indices[rows[members][typical]], concepts, int(np.bincount(prototypes[members]).argmax()),
+        store.indices[rows[members][typical]], concepts, dominated,
         fault.other, sentence,
     )  # fmt: skip
 
@@ -181,5 +192,5 @@ def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
         score = MIN_SCORE + 2 * (cosine - _SHARED_FROM)  # worth a look, but seldom a fault
         yield Finding(
             faults.SHARED, label, names[label], score, len(rows), store.indices[rows], concepts,
-            int(prototype), other, sentence,
+            [int(prototype)], other, sentence,
         )  # fmt: skip

@@ -20,6 +20,7 @@ class Samples(NamedTuple):
 
     label: int
     vectors: np.ndarray  # for the label, in the space of the mixtures
+    activations: np.ndarray  # likewise normalised and compressed
     predictions: np.ndarray
     strangeness: np.ndarray  # the outlier score as the labelled class
     as_predicted: np.ndarray  # the outlier score as the predicted class
@@ -37,13 +38,7 @@ def find_faults(samples: Samples, min_score: float) -> list[Fault]:
     """Faults that share few samples, the gravest first."""
     found = list(_better_as_another_class(samples))
     if len(samples.vectors) >= _SMALLEST_CLASS:
-        count = min(_DIRECTIONS, len(samples.vectors) - 1)
-        points = principal_scores(samples.vectors, count, seed=0)
-        branches = groups.branches(points, 24)
-        found += [
-            *_foreign_groups(samples, points, branches),
-            *_shortcuts(samples, points, branches),
-        ]
+        found += [*_foreign_groups(samples), *_shortcuts(samples)]
     faults: list[Fault] = []
     taken = np.zeros(len(samples.vectors), bool)
     for fault in sorted(found, key=lambda fault: -fault.score):
@@ -57,13 +52,17 @@ def find_faults(samples: Samples, min_score: float) -> list[Fault]:
     return faults
 
 
+def _main_directions(values: np.ndarray) -> np.ndarray:
+    return principal_scores(values, min(_DIRECTIONS, len(values) - 1), seed=0)
+
+
 def _discount(members: np.ndarray, chance: float) -> float:
     """Near one for large groups. `chance` is the size of groups that arise by accident."""
     return members.sum() / (members.sum() + chance + 0.01 * len(members))
 
 
 def _better_as_another_class(samples: Samples) -> Iterator[Fault]:
-    """Samples that are ordinary for the class that the model predicts, and strange for their own."""
+    """Samples that are ordinary for their predicted class, and strange for their own."""
     gain = np.where(samples.as_predicted < 3, samples.strangeness - samples.as_predicted, 0).clip(
         max=8
     )
@@ -71,33 +70,33 @@ def _better_as_another_class(samples: Samples) -> Iterator[Fault]:
         members = (samples.predictions == other) & (gain > 1)
         if members.sum() >= 2:
             members &= gain > 0.3 * np.median(gain[members])
-            score = 1.2 * gain[members].mean() * _discount(members, 1.5)
+            score = 1.7 * gain[members].mean() * _discount(members, 1.5)
             yield Fault(MISLABELLED, float(score), members, int(other))
 
 
-def _foreign_groups(
-    samples: Samples, points: np.ndarray, branches: list[np.ndarray]
-) -> Iterator[Fault]:
+def _foreign_groups(samples: Samples) -> Iterator[Fault]:
     """Groups that lie apart, and whose members are each strange for the class."""
     strangeness, wrong = samples.strangeness.clip(-2, 6), samples.predictions != samples.label
-    starts = [wrong, strangeness > 3, *branches]
+    points = _main_directions(samples.vectors)
+    starts = [wrong, strangeness > 3, *groups.branches(points, 24)]
     starts += [samples.predictions == other for other in np.unique(samples.predictions[wrong])]
     tail = np.argsort(-strangeness)[: max(_SMALLEST_CLASS, len(points) // 5)]
     starts += [
         np.isin(np.arange(len(points)), tail[mask]) for mask in groups.branches(points[tail], 12)
     ]
     for members, distance, gap in groups.splits(
-        groups.whitened(points, 0.4), starts, 0.25 * strangeness
+        groups.whitened(points, 0.15), starts, 0.25 * strangeness
     ):
-        if 3 <= members.sum() <= 0.25 * len(members):
+        if 3 <= members.sum() <= max(6, 0.1 * len(members)):
             apart, strange = max(distance + gap, 0) / 1.5, max(strangeness[members].mean(), 0)
-            yield Fault(OUTLIERS, float(apart**0.7 * strange**0.3 * _discount(members, 3)), members)
+            yield Fault(OUTLIERS, float(np.sqrt(apart * strange) * _discount(members, 3)), members)
 
 
-def _shortcuts(samples: Samples, points: np.ndarray, branches: list[np.ndarray]) -> Iterator[Fault]:
+def _shortcuts(samples: Samples) -> Iterator[Fault]:
     """Groups that the model is sure of, beyond a gap in a direction that the rest never takes."""
+    points = _main_directions(samples.activations)
     evidence, white = samples.evidence, groups.whitened(points, 0.03)
-    starts = [evidence > 1, *branches, *groups.branches(white, 12)]
+    starts = [evidence > 1, *groups.branches(points, 24), *groups.branches(white, 12)]
     for members, _, gap in groups.splits(white, starts):
         if members.sum() >= 5 and evidence[members].mean() > evidence[~members].mean() - 0.25:
-            yield Fault(SHORTCUT, float(gap * members.sum() / (members.sum() + 10)), members)
+            yield Fault(SHORTCUT, float(1.1 * gap * members.sum() / (members.sum() + 10)), members)

@@ -120,7 +120,7 @@ def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None
     known = {"Resize", "CenterCrop", "Normalize", "Grayscale", "ToImage", "ToDtype"}
     if not all(name in known or name.endswith("ToTensor") for name in steps):
         return None
-    resize = np.ravel(steps["Resize"].size).tolist() if "Resize" in steps else [None]
+    resize: Any = np.ravel(steps["Resize"].size).tolist() if "Resize" in steps else [None]
     mean, std = normalisation_of(transform) or ([0.0], [1.0])
     mean, std = (np.resize(values, len(expected)).tolist() for values in (mean, std))
     method = getattr(steps.get("Resize"), "interpolation", "bilinear")

@@ -88,8 +88,9 @@ class Indexed(Source):
         if not self.size:
             raise DataError(_EMPTY)
         self._collate = loader.collate_fn if loader else torchdata.default_collate
-        inner, positions = dataset, np.arange(len(dataset))
-        while type(inner) is torchdata.Subset:
+        inner: Any = dataset
+        positions = np.arange(len(dataset))
+        while type(inner).__name__ == "Subset":
             inner, positions = inner.dataset, np.asarray(inner.indices)[positions]
         self.transform = getattr(inner, "transform", None)
         names = getattr(inner, "wnids", getattr(inner, "classes", None))
@@ -380,5 +381,5 @@ def _checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.
 
 
 def _generator_states() -> tuple[Any, ...]:
-    numpy_position = np.random.get_state()[2]  # type: ignore[literal-required]  # noqa: NPY002
+    numpy_position = np.random.get_state(legacy=False)["state"]["pos"]  # noqa: NPY002
     return torch.get_rng_state().tolist(), numpy_position, random.getstate()

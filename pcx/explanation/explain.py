@@ -95,7 +95,8 @@ class Explanation:
         return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
 
     def sentences(self) -> list[str]:
-        target = self._explorer.fit.notes.prototype(self.label, self.prototype)
+        notes = self._explorer.fit.notes
+        target = notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
         verdict = "is unusual" if self.is_outlier else "is ordinary"
         lines = [
@@ -105,7 +106,7 @@ class Explanation:
         for usage, lead in _LEADS.items():
             rows = self.concepts.loc[self._with_usage(usage)[: _SHOWN[usage]]]
             parts = [
-                f"{self._explorer.fit.notes.concept(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
+                f"{notes.concept(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
                 for c, row in rows.iterrows()
             ]
             lines += [f"{lead}: {' and '.join(parts)}."] if parts else []

@@ -48,7 +48,7 @@ def fit_scale(labels: np.ndarray, measures: np.ndarray, classes: int) -> tuple[S
     values = np.nan_to_num(measures - overall)
     own = np.stack([known, values, values**2])  # count, sum and sum of squares of one sample
     sums = np.zeros((3, classes, 2))
-    np.add.at(sums, (slice(None), labels), own)
+    np.add.at(sums.swapaxes(0, 1), labels, own.swapaxes(0, 1))
 
     def scatter(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (sums[2] - sums[1] ** 2 / sums[0].clip(1)).clip(0), (sums[0] - 1).clip(0)
@@ -71,7 +71,7 @@ def fit_scale(labels: np.ndarray, measures: np.ndarray, classes: int) -> tuple[S
 class Calibration:
     """The scores of ordinary samples, against which a new score is ranked."""
 
-    kind: str  # "held-out", "cross-fitted" or "cross-fitted views"
+    kind: str  # "held-out", or "cross-fitted" and how
     scores: np.ndarray
 
     def __post_init__(self) -> None:

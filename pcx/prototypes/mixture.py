@@ -45,6 +45,7 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
     precision_factors_ : one `Precision` for each component, or a single one if tied
     """
 
+    precision_factors_: list[Precision]
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "n_components": [Interval(Integral, 1, None, closed="left")],
         "covariance_type": [StrOptions({"full", "tied", "diag", "spherical"})],
@@ -107,7 +108,7 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
                     "A covariance is singular. Raise reg_covar, or set it to 'auto'."
                 ) from error
             fits.append(dict(vars(self)))
-        vars(self).update(max(fits, key=lambda fit: fit["lower_bound_"]))
+        self.__dict__.update(max(fits, key=lambda fit: fit["lower_bound_"]))
         if self.max_rank == self.reg_covar == "auto":
             self.precision_factors_ = [
                 p._replace(factor=p.factor.astype(np.float32))

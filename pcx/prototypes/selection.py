@@ -28,7 +28,9 @@ def prototype_counts(asked: Any, classes: ClassMap) -> list[int | None]:
     if isinstance(asked, Mapping):
         given = {classes.label(key): count for key, count in asked.items()}
         counts = [given.get(label, "auto") for label in range(len(classes))]
-    if not all(count == "auto" or (isinstance(count, Integral) and count > 0) for count in counts):
+    if not all(
+        count == "auto" or (isinstance(count, Integral) and int(count) > 0) for count in counts
+    ):
         raise PCXError(
             "n_prototypes must be a positive whole number, 'auto', or a mapping from classes to "
             f"those, not {asked!r}."

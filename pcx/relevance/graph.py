@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from functools import cache
 from graphlib import TopologicalSorter
+from typing import Any
 
 from torch.autograd.graph import Node
 
@@ -65,7 +66,7 @@ def on_every_path(top: Node, bottom: Node) -> set[Node]:
     return {node for node in order if up[node] * down[node] == down[top] > 0}
 
 
-def lacks_rule(node: Node) -> bool:
+def lacks_rule(node: Any) -> bool:
     name = plain_name(_operation(node.name()))
     if name in TRUSTED_NODES or _LINEAR.fullmatch(name) or "shared" in node.metadata:
         return False

@@ -26,7 +26,15 @@ class Kernels:
             packed = self._weights["packed", len(x) == 1]
             if weight not in packed:
                 packed[weight] = _ONEDNN._reorder_convolution_weight(weight, *settings, x.shape)
-            arguments = x, packed[weight], call.get(2, "bias"), *settings, "none", [], ""
+            arguments: tuple[Any, ...] = (
+                x,
+                packed[weight],
+                call.get(2, "bias"),
+                *settings,
+                "none",
+                [],
+                "",
+            )
             return Call(_ONEDNN._convolution_pointwise.default, arguments, {})
         tuned = self._weights[dtype]
         if weight not in tuned:

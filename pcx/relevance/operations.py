@@ -93,7 +93,7 @@ def _find_gate(*factors: Tensor, broadcast: bool) -> int | None:
 def _shared(y: Tensor, factors: list[Tensor]) -> Tensor:
     """The product `y`, with equal parts of its relevance for its factors."""
     before = {factor.grad_fn for factor in factors}
-    waiting = [y.grad_fn]
+    waiting: list[Any] = [y.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in before:
             node.metadata["shared"] = True  # tells the graph check that it has its rule

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -102,10 +103,29 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_demo(command, tmp_path):
-    output = command("demo")
-    assert "Handwritten digits" in output
-    assert (tmp_path / "pcx-demo" / "prototypes.png").stat().st_size > 10_000
+def test_demo_names_the_watermark_first(command, tmp_path):
+    assert re.search(r"\n1\. \[shortcut, [\d.]+\] (9\d|10\d) samples of shirt", command("demo"))
+    page = (tmp_path / "pcx-demo" / "report.html").read_text()
+    assert re.search(r">1\. <a [^>]+>shirt</a>\s+<span class=.kind shortcut", page)
+
+
+def test_marks_audit_and_report(command, own_model, folder, tmp_path):
+    fit = "fit", *own_model, "--data", folder, "--n-prototypes"
+    command(*fit, 1)
+    command(
+        "mark", "run.h5", "--label", "8_bag", "--prototype", 0, "--mark", "spurious", "--name", "=x"
+    )
+    assert "valid" in command(
+        "mark", "run.h5", "--label", 8, "--prototype", 0, "--mark", "no", fails=True
+    )
+    assert "--overwrite" in command(*fit, 2, fails=True)
+    command(*fit, 1)
+    assert "marked spurious" in command("predict", "run.h5", folder / "8_bag", *own_model)
+    command("audit", "run.h5", "--out", "samples.csv")
+    table = pd.read_csv("samples.csv")
+    assert set(table[table["predicted"] == "8_bag"]["prototype_name"]) == {"'=x"}
+    assert "no heatmaps" in command("report", "run.h5")
+    assert "prototype 0 (=x, spurious)" in (tmp_path / "report.html").read_text()
 
 
 def test_explain(command, own_model, folder, tmp_path):

@@ -70,7 +70,8 @@ def test_every_spelling_of_an_activation_is_the_pass_rule(forms, x):
     template = ref.small(lambda n, x: n.act(x), act=forms[0])
     reference = ref.zennit_composite("epsilon")
     plain = nn.Sequential(
-        template.first, forms[0], template.last, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), template.head
+        template.first, forms[0], template.last, nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1), nn.Flatten(), template.head
     )  # fmt: skip
     expected = ref.shares(ref.zennit_relevance(plain, reference, x, ["0"])[0])
     for form in forms:
