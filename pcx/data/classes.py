@@ -147,7 +147,7 @@ def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
         example = f" Label {source[swapped][0]} is mostly predicted as {usual[swapped][0]}."
     return (
         f"The labels do not seem to match the model's outputs: accuracy is {recall.mean():.0%}, "
-        f"averaged over {len(present)} classes.{example} Pass classes=[...] (--classes) with the model "
-        "output for each label, check the weights and the preprocessing, or fit by predicted "
-        "class (unlabelled=True, --unlabelled)."
+        f"averaged over {len(present)} classes.{example} Pass classes=[...] (--classes) with the "
+        "model output for each label, check the weights and the preprocessing, or fit by "
+        "predicted class (unlabelled=True, --unlabelled)."
     )

@@ -22,12 +22,13 @@ def run_demo(folder: Path) -> None:
     print(run)
 
     print("\n3. Validating predictions.")
+    digits = fashion.foreign_images()
+    foreign = run.predict(digits)
     print("Unseen clothes:    ", run.predict(fashion.load("test")[0]).headline())
-    print("Handwritten digits:", run.predict(fashion.foreign_images()).headline())
-
+    print("Handwritten digits:", foreign.headline())
+    strangest = digits[foreign.outlier_score.argmax()]
+    run.explain(strangest).plot().savefig(folder / "explanation.png", dpi=150)
     run.plot.prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
-    run.explain(fashion.stamp(images[labels == 0][:1])).plot().savefig(
-        folder / "explanation.png", dpi=150
-    )
+
     print(f"\n4. Auditing, without being told about the watermark.\n{run.audit()}")
     print(f"\nOpen {run.report(folder / 'report.html')} in a browser. Two figures lie beside it.")

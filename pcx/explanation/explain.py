@@ -57,6 +57,8 @@ class Explanation:
             if usage == USUAL
             else own["difference"].abs()
         )
+        if usage == OVER:  # a concept that merely opposes less than usual is of little interest
+            size = size[own["relevance"] > 0]
         return size[size > 0].sort_values(ascending=False, kind="stable").index.tolist()
 
     @property

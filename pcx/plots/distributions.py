@@ -33,19 +33,11 @@ def plot_map(
 ) -> Axes:
     ax = style.axes_or_new(ax, (5.6, 3.6))
     for group, label in enumerate(group_names):
-        look = {"color": style.COLOURS[group % 8], "marker": _MARKERS[(group + group // 8) % 8]}
-        ax.scatter(
-            *points[groups == group].T,
-            s=14,
-            alpha=0.75,
-            linewidths=0,
-            label=style.plain(label),
-            **look,
-        )  # type: ignore[arg-type]
+        colour, marker = style.COLOURS[group % 8], _MARKERS[(group + group // 8) % 8]
+        x, y = points[groups == group].T
+        ax.scatter(x, y, 14, colour, marker=marker, alpha=0.75, lw=0, label=style.plain(label))
     if marked is not None:
-        ax.scatter(
-            *marked, s=220, marker="*", color="white", edgecolors="black", label="this input"
-        )
+        ax.scatter(marked[0], marked[1], 220, "white", marker="*", ec="black", label="this input")
     ax.legend(
         frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0.2
     )

@@ -34,9 +34,11 @@ class Members:
         return self.rows[own][np.argsort(distances, kind="stable")[:count]]
 
     def top_concepts(self, each: int) -> list[int]:
-        """The `each` largest concepts of every prototype, without repeats."""
+        """The `each` largest concepts of every prototype, and the one that sets it apart."""
         largest = np.argsort(-np.abs(self.means), axis=1, kind="stable")[:, :each]
-        return list(dict.fromkeys(largest.ravel().tolist()))
+        excess = self.means - self.vectors.mean(0)
+        apart = excess.argmax(1).tolist() if len(self.means) > 1 else []
+        return list(dict.fromkeys([*largest.ravel().tolist(), *apart]))
 
     def require_prototype(self, prototype: int) -> int:
         if prototype not in range(len(self.means)):
