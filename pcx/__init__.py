@@ -60,6 +60,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("demo", "evaluation"):
+        return import_module(f"pcx.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'pcx' has no attribute {name!r}")
     return getattr(import_module(f"pcx.{_MODULES[name]}"), name)

@@ -1,5 +1,6 @@
 """`PCX`, the front of the library."""
 
+import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,22 +18,21 @@ from zennit.core import Composite
 from pcx.analysis.audit import MIN_SCORE, Audit, audit
 from pcx.analysis.samples import sample_table
 from pcx.binding import REFIT, Binding, require_model
-from pcx.data.classes import Classes, label_problem, map_classes
+from pcx.data.classes import Classes, label_problem
 from pcx.data.sources import Source, open_source
 from pcx.errors import DataError, NotFittedError, PCXError
 from pcx.explanation.explain import Explanation, explain
 from pcx.explanation.explorer import Explorer
 from pcx.explanation.strategies import Strategies
 from pcx.extraction.extract import fill_store
-from pcx.extraction.extractor import Extractor, Target
+from pcx.extraction.extractor import Extractor, Target, build_extractor
 from pcx.memorisation import fit_with_views
+from pcx.prototypes.bank import POWER
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.crossfit import Recipe
 from pcx.prototypes.fitting import Fit, fit_prototypes
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
-from pcx.relevance.engine import Engine
-from pcx.relevance.private import weights_digest
 from pcx.results import Prediction
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
@@ -107,7 +107,7 @@ class PCX(BaseEstimator):
         random_state: int | None = 0,
         covariance_type: str = "tied",
         reg_covar: float | str = "auto",
-        power: float = 0.5,
+        power: float = POWER,
         class_names: Sequence[str] | None = None,
         unlabelled: bool = False,
         preprocessing: Callable[..., Any] | None = None,
@@ -149,7 +149,7 @@ class PCX(BaseEstimator):
             binding = self._bind(data, data.layer_name(self.layer))
         else:
             binding = self._extract(open_source(data, self.model, self.preprocessing))
-        seed = int(np.random.default_rng(self.random_state).integers(2**31))
+        seed = secrets.randbits(31) if self.random_state is None else self.random_state
         recipes = [
             Recipe(count, self.covariance_type, self.reg_covar, seed)
             for count in prototype_counts(self.n_prototypes, binding.store.classes)
@@ -317,19 +317,13 @@ class PCX(BaseEstimator):
         return self.fit_.calibration.kind
 
     def _extract(self, source: Source) -> Binding:
-        model = require_model(self.model)
-        engine = Engine(
-            model, source.example(), self.composite,
+        extractor = build_extractor(
+            require_model(self.model), source, [self.layer], composite=self.composite,
+            classes=self.classes, class_names=self.class_names, labelled=not self.unlabelled,
             device=self.device, precision=self.precision, output=self.output,
+            concept_axis=self.concept_axis, concept=self.concept,
         )  # fmt: skip
-        classes = map_classes(
-            self.classes, source.class_names, engine.n_outputs, labelled=not self.unlabelled,
-            names=self.class_names, output_names=getattr(model, "class_names", None),
-        )  # fmt: skip
-        prototype_counts(self.n_prototypes, classes)  # a mistake here should not cost a whole pass
-        extractor = Extractor(
-            engine, [self.layer], classes, weights_digest(model), self.concept_axis, self.concept
-        )
+        prototype_counts(self.n_prototypes, extractor.classes)  # a mistake should not cost a pass
         target: Target = "prediction" if self.unlabelled else "label"
         store = fill_store(
             extractor, source, self.store, target, self.overwrite, True, self.progress

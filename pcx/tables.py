@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -21,6 +22,29 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
     table = frame.assign(**{str(name): text[name].map(as_text) for name in text})
     with replacing(Path(path)) as file:
         file.write(table.to_csv(index=False).encode("utf-8-sig", "backslashreplace"))
+
+
+def as_markdown(frame: pd.DataFrame) -> str:
+    def escape(cell: object) -> object:
+        return (
+            re.sub(r"([\\|<*`\[])", r"\\\1", " ".join(cell.split()))
+            if isinstance(cell, str)
+            else cell
+        )
+
+    return frame.map(escape).rename(columns=escape).to_markdown(index=False, floatfmt=".2f")
+
+
+def as_latex(frame: pd.DataFrame) -> str:
+    return frame.to_latex(index=False, float_format="%.2f", escape=True)
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """As Markdown, LaTeX or CSV, by the file's suffix."""
+    if (convert := {".md": as_markdown, ".tex": as_latex}.get(path.suffix.lower())) is None:
+        return write_csv(frame, path)
+    with replacing(path) as file:
+        file.write(f"{convert(frame)}\n".encode())
 
 
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:

@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
+from pcx.data.images import image_folder
 from pcx.errors import DataError
 from pcx.tables import read_rows
 
@@ -36,6 +37,10 @@ def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
     if not folders:
         raise DataError("A --classes file maps folders, but the data has none. List the outputs.")
     return _read_table(Path(text), folders)
+
+
+def classes_for(text: str | None, folder: Path) -> list[int] | dict[str, int] | None:
+    return parse_classes(text, image_folder(folder, lambda image: image).classes).classes
 
 
 def _read_table(path: Path, folders: list[str]) -> ClassOption:

@@ -14,13 +14,10 @@ def fit(
     data: Annotated[Path, Option(help="Training images, in one folder for each class.")],
     out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
-    layer: Annotated[str | None, Option(help="By default the last feature map.")] = None,
+    layer: options.Layer = None,
     composite: options.Composite = "epsilon",
     n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
-    classes: Annotated[
-        str | None,
-        Option(help="Each folder's model output: 3,5,8 or cat=281,dog=207 or a CSV file."),
-    ] = None,
+    classes: options.Classes = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="Fit by predicted class.")] = False,
     calibration: Annotated[
         Path | None, Option(exists=True, help="Held-out images, for a guaranteed rate.")
@@ -30,7 +27,7 @@ def fit(
     mean: options.Mean = None,
     std: options.Std = None,
     device: options.Device = None,
-    precision: Annotated[str, Option(help="float32, or bfloat16 for speed.")] = "float32",
+    precision: options.Precision = "float32",
     random_state: Annotated[int, Option(min=0, help="The seed.")] = 0,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a run that was made with other settings.")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pcx import __version__
-from pcx.cli import fit, inspect
+from pcx.cli import evaluate, fit, inspect
 from pcx.errors import PCXError
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ for command in (
     inspect.report,
     inspect.mark,
     fit.layers,
+    evaluate.ood,
+    evaluate.evaluate,
 ):
     app.command()(command)
 

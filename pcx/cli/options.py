@@ -21,6 +21,11 @@ Weights = Annotated[Path | None, Option(help="A state dict (.pt or .safetensors)
 Moved = Annotated[Path | None, Option(help="The training images, if they have moved.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. By default the fastest there is.")]
 Composite = Annotated[str, Option(help="The concept score, such as epsilon_plus_flat.")]
+Layer = Annotated[str | None, Option(help="By default the last feature map.")]
+Classes = Annotated[
+    str | None, Option(help="Each folder's model output: 3,5,8 or cat=281,dog=207 or a CSV file.")
+]
+Precision = Annotated[str, Option(help="float32, or bfloat16 for speed.")]
 Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
 Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
 Std = Annotated[str | None, Option(help="Channel deviations, like --mean.")]
@@ -39,6 +44,13 @@ def require_output(path: Path, *inputs: Path) -> None:
         raise StoreError(f"Cannot write {path}: --out must name a file in an existing folder.")
     if path.resolve() in [given.resolve() for given in inputs]:
         raise StoreError(f"--out would overwrite the input {path}. Choose another name.")
+
+
+def require_table(path: Path | None) -> None:
+    if path is not None:
+        require_output(path)
+        if path.suffix.lower() not in (".csv", ".md", ".tex"):
+            raise StoreError(f"--out must end in .csv, .md or .tex, which {path} does not.")
 
 
 def open_model(

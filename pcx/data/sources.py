@@ -1,5 +1,6 @@
 """Tensors, data sets, loaders and folders behind one interface."""
 
+import copy
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -102,6 +103,12 @@ class Indexed(Source):
             self._samples = [inner.samples[i] for i in positions]
             self.files = [str(file) for file, _ in self._samples]
             self.root = inner.root and str(inner.root)
+
+    def restricted(self, indices: np.ndarray) -> "Indexed":
+        other = copy.copy(self)
+        other.indices, other.size = indices, len(indices)
+        vars(other).pop("_first", None)
+        return other
 
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """One batch of the samples with these data set indices."""

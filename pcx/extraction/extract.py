@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,15 +13,14 @@ from zennit.core import Composite
 
 from pcx.data import images, preprocessing
 from pcx.data.batches import label_array, main_input
-from pcx.data.classes import Classes, label_problem, map_classes
+from pcx.data.classes import Classes, label_problem
 from pcx.data.display import Display
 from pcx.data.sources import Indexed, Source, open_source
 from pcx.errors import DataError, MismatchError
-from pcx.extraction.extractor import Extractor, Target
+from pcx.extraction.extractor import Extractor, Target, build_extractor
 from pcx.progress import progress_bar
 from pcx.relevance.composites import describe_object
 from pcx.relevance.engine import Engine
-from pcx.relevance.private import weights_digest
 from pcx.store.files import ScratchFolder, only_writer, require_match
 from pcx.store.reader import RelevanceStore
 from pcx.store.writer import START_OVER, StoreWriter
@@ -53,15 +52,12 @@ def extract(
     """
     source = open_source(data, model)
     names = [layers] if layers is None or isinstance(layers, str) else list(layers)
-    engine = Engine(
-        model, source.example(), composite, device=device, precision=precision, output=output
-    )
-    class_map = map_classes(
-        classes, source.class_names, engine.n_outputs, labelled=target == "label"
-    )
-    extractor = Extractor(engine, names, class_map, weights_digest(model), concept_axis, concept)
-    # Named classes that cannot be the model's are an error. Bare numbers may be chosen targets.
-    strict = bool(source.class_names) and len(source.class_names or ()) != len(class_map)
+    extractor = build_extractor(
+        model, source, names, composite=composite, classes=classes, labelled=target == "label",
+        device=device, precision=precision, output=output, concept_axis=concept_axis, concept=concept,
+    )  # fmt: skip
+    # Named classes that cannot be the outputs are an error; bare numbers may be chosen targets.
+    strict = bool(source.class_names) and len(source.class_names or ()) != len(extractor.classes)
     return fill_store(extractor, source, path, target, overwrite, strict, progress)
 
 
@@ -70,7 +66,7 @@ def fill_store(
     source: Source,
     path: str | Path | None,
     target: Target,
-    overwrite: bool,
+    overwrite: bool | Literal["if different"],
     strict: bool,
     progress: bool,
 ) -> RelevanceStore:
@@ -83,20 +79,15 @@ def fill_store(
     file = scratch.path / "store.h5" if scratch else Path(path or "")
     fingerprint = _fingerprint(extractor, source, target)
     with only_writer(file):
-        if file.exists() and not overwrite:
-            store = RelevanceStore(file)
-            require_match(store.fingerprint, fingerprint, file, START_OVER)
-            require_same_behaviour(store, extractor.engine, START_OVER)
-            _require_same_rows(source, store.checksums, file, whole=True)
-            store = store.renamed(extractor.classes.names)
-            store.description = {
-                **_description(extractor, source),
-                "has_files": store.files is not None,
-            }
-            return store
-        writer = StoreWriter(file, fingerprint, overwrite)
+        if file.exists() and overwrite is not True:
+            try:
+                return _reused(extractor, source, RelevanceStore(file), fingerprint)
+            except MismatchError:
+                if not overwrite or not isinstance(source, Indexed):  # the check uses up a stream
+                    raise
+        writer = StoreWriter(file, fingerprint, bool(overwrite))
         if writer.rows:
-            _check_resumed(source, writer, overwrite)
+            _check_resumed(source, writer, bool(overwrite))
         if not writer.rows and strict and target == "label":
             _check_labels_early(extractor, source)
         _write(extractor, source, writer, target, progress)
@@ -109,6 +100,17 @@ def fill_store(
                 warnings.warn(problem, stacklevel=3)
         writer.publish(_description(extractor, source), _relative_files(source))
     return RelevanceStore(file, scratch)
+
+
+def _reused(
+    extractor: Extractor, source: Source, store: RelevanceStore, fingerprint: dict[str, Any]
+) -> RelevanceStore:
+    require_match(store.fingerprint, fingerprint, store.path, START_OVER)
+    require_same_behaviour(store, extractor.engine, START_OVER)
+    _require_same_rows(source, store.checksums, store.path, whole=True)
+    store = store.renamed(extractor.classes.names)
+    store.description["root"] = _root(source)  # the folder may have moved
+    return store
 
 
 def require_same_behaviour(store: RelevanceStore, engine: Engine, remedy: str) -> None:
@@ -169,6 +171,7 @@ def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[s
         "layers": [layer.name for layer in extractor.layers],
         "concept_axes": [layer.axis for layer in extractor.layers],
         "concepts": defined or None,
+        "outputs": extractor.keep_outputs or None,
         "composite": extractor.engine.composite,
         "precision": "bfloat16" if extractor.engine.dtype else "float32",
         "output": extractor.engine.network.output,

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from pcx.data.batches import NO_LABEL, Batch, label_array
-from pcx.data.classes import ClassMap
+from pcx.data.classes import Classes, ClassMap, map_classes
+from pcx.data.sources import Source
 from pcx.errors import DataError
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
-from pcx.relevance.private import own_torch_state
+from pcx.relevance.private import own_torch_state, weights_digest
 from pcx.store.reader import layer_group
 from pcx.store.writer import Columns
 
@@ -30,8 +31,10 @@ class Extractor:
         weights: str,
         concept_axis: int | Mapping[str, int] | None = None,
         concept: Any = None,
+        keep_outputs: bool = False,
     ) -> None:
         self.engine, self.classes, self.weights = engine, classes, weights
+        self.keep_outputs = keep_outputs  # all logits and the last features, for other detectors
         found = engine.select(layers, concept_axis, concept)
         self.aliases = {name: x.name for name, x in zip(layers, found, strict=True) if name}
         self.layers: list[Layer] = list({layer.name: layer for layer in found}.values())
@@ -82,9 +85,34 @@ class Extractor:
                 columns.update({f"{layer_group(layer.name)}/{k}": v for k, v in values.items()})
         columns["samples/prediction"], columns["samples/target"] = predictions, targets
         columns["samples/logit"] = logits.gather(1, targets[:, None])[:, 0]
+        if self.keep_outputs:
+            features = values["activations"] if trace.last_dense is None else trace.last_dense[0]
+            columns["outputs/logits"], columns["outputs/features"] = logits, features
         arrays = {k: (v.float() if v.is_floating_point() else v).cpu() for k, v in columns.items()}
         known = {"samples/index": batch.indices, "samples/label": labels}
         return known | {name: values.numpy() for name, values in arrays.items()}
+
+
+def build_extractor(
+    model: nn.Module,
+    source: Source,
+    layers: Sequence[str | None],
+    *,
+    classes: Classes = None,
+    class_names: Sequence[str] | None = None,
+    labelled: bool = True,
+    concept_axis: int | Mapping[str, int] | None = None,
+    concept: Any = None,
+    keep_outputs: bool = False,
+    **engine_options: Any,
+) -> Extractor:
+    engine = Engine(model, source.example(), **engine_options)
+    class_map = map_classes(
+        classes, source.class_names, engine.n_outputs, labelled=labelled, names=class_names,
+        output_names=getattr(model, "class_names", None),
+    )  # fmt: skip
+    weights = weights_digest(model)
+    return Extractor(engine, layers, class_map, weights, concept_axis, concept, keep_outputs)
 
 
 def _peaks(maps: torch.Tensor) -> torch.Tensor:

@@ -38,9 +38,7 @@ def plot_map(
         ax.scatter(x, y, 14, colour, marker=marker, alpha=0.75, lw=0, label=style.plain(label))
     if marked is not None:
         ax.scatter(marked[0], marked[1], 220, "white", marker="*", ec="black", label="this input")
-    ax.legend(
-        frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0.2
-    )
+    style.legend_beside(ax)
     ax.set(xticks=[], yticks=[], title=style.plain(name))
     ax.set(xlabel="First main direction", ylabel="Second main direction")
     return ax

@@ -109,6 +109,10 @@ def draw_heatmap(ax: Axes, picture: np.ndarray, heatmap: np.ndarray) -> None:
         ax.imshow(_heat_colours(heatmap)[None], extent=extent, aspect="auto", alpha=0.7)
 
 
+def legend_beside(ax: Axes) -> None:
+    ax.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+
+
 def caption(ax: Axes, text: str) -> None:
     ax.axis("off")
     ax.text(0.5, 0.02, text, ha="center", va="bottom", fontsize=9)

@@ -10,6 +10,7 @@ from pcx.prototypes.calibration import Scale, measures_of, outlier_scores
 from pcx.prototypes.mixture import PrototypeMixture
 
 NO_PROTOTYPE = -1
+POWER = 0.5
 
 
 class Match(NamedTuple):

@@ -17,10 +17,10 @@ _SAMPLES_EACH = 3  # the fewest samples, on average, behind a prototype that was
 class Recipe(NamedTuple):
     """How to fit one class. `prototypes` None chooses the number of prototypes."""
 
-    prototypes: int | None
-    covariance_type: str
-    reg_covar: float | str
-    seed: int
+    prototypes: int | None = None
+    covariance_type: str = "tied"
+    reg_covar: float | str = "auto"
+    seed: int = 0
 
 
 def fit_class(

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from pcx.errors import DataError
 from pcx.progress import progress_bar
-from pcx.prototypes.bank import NO_PROTOTYPE, Match, PrototypeBank, by_class, compress
+from pcx.prototypes.bank import NO_PROTOTYPE, POWER, Match, PrototypeBank, by_class, compress
 from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
 from pcx.prototypes.crossfit import FEW_SAMPLES, Recipe, fit_class
 from pcx.prototypes.notes import Notes
@@ -73,7 +73,7 @@ def fit_prototypes(
     store: RelevanceStore,
     layer: str,
     recipes: list[Recipe],
-    power: float,
+    power: float = POWER,
     views: Views | None = None,
     progress: bool = False,
 ) -> tuple[Fit, np.ndarray]:

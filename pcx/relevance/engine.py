@@ -63,6 +63,7 @@ class Engine:
                 trace = self.network.forward(pair, None, to_input=True)
                 self._require_same_logits(trace, expected)
             self.layers = Layers(self.network, trace)
+            self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
         self._expected = pair, expected
 
@@ -172,13 +173,14 @@ class Engine:
         return signal.float()
 
     def concepts(self, trace: Trace, layers: Sequence[Layer], outputs: Tensor) -> list[Concepts]:
-        """Each layer's concept scores for the model outputs `outputs`, one for each sample."""
+        """Each layer's concept scores for each sample's model output, or mean of a row of them."""
         activations = [trace.recorded[layer.site] for layer in layers]
         if self.composite in ACTIVATION_SCORES:
             pool = torch.amax if self.composite == "max_activation" else torch.mean
             maps = [x.flat(a.detach().float()) for x, a in zip(layers, activations, strict=True)]
             return [Concepts(pool(m, 2), pool(m, 2).sum(1), m) for m in maps]
-        selected = nn.functional.one_hot(outputs, self.n_outputs).to(trace.logits)
+        rows = outputs.reshape(len(outputs), -1)
+        selected = torch.zeros_like(trace.logits).scatter_(1, rows, 1 / rows.shape[1])
         signals = torch.autograd.grad(
             trace.logits,
             activations,

@@ -65,6 +65,7 @@ class Interpreter(TorchFunctionMode):
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
         self.paused = False
         self.layers_run = 0
+        self.last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.embedded: Tensor | None = None  # where the relevance of token inputs is read
         self.squashed: list[Squash] = []
         self._layer_calls: dict[Tensor, Call] = {}
@@ -113,6 +114,9 @@ class Interpreter(TorchFunctionMode):
             weight = call.get(1, "weight")
             self._layer_calls[weight] = call.set(0, "input", None)
             call = self.folds.apply(call)
+            self.last_dense = None
+            if name == "linear" and call.input.ndim == 2:
+                self.last_dense = call.input.detach(), call.get(1, "weight"), call.get(2, "bias")
             if self.kernels is not None and isinstance(weight, nn.Parameter):
                 call = self.kernels.tuned(call, self.dtype, not is_tracked(call.input))
         elif name == "batch_norm":

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,6 +51,7 @@ class Trace:
     calls: Counter[str] = field(default_factory=Counter)
     sightings: dict[Site, Sighting] = field(default_factory=dict)  # only in a survey
     layers_run: int = 0
+    last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
 
 class Network:
@@ -80,21 +81,28 @@ class Network:
         *,
         to_input: bool = False,
         dtype: torch.dtype | None = None,
+        intervention: Any = None,
     ) -> Trace:
         """Run the model and record `sites`; None surveys them all.
 
         Gradients start at the earliest recorded site unless `to_input` is set; everything below
-        runs as plain inference. `dtype` is a lower precision to compute in.
+        runs as plain inference. `dtype` is a lower precision to compute in. An `intervention`
+        is a context around the pass, whose `edit` replaces the recorded tensor.
         """
         wanted = None if sites is None else set(sites)
         while True:
             try:
-                return self._forward(inputs, wanted, to_input, dtype)
+                return self._forward(inputs, wanted, to_input, dtype, intervention)
             except FoldsChanged:
                 self.kernels.clear()
 
     def _forward(
-        self, inputs: Inputs, sites: set[Site] | None, to_input: bool, dtype: torch.dtype | None
+        self,
+        inputs: Inputs,
+        sites: set[Site] | None,
+        to_input: bool,
+        dtype: torch.dtype | None,
+        intervention: Any,
     ) -> Trace:
         kernels = None if sites is None else self.kernels  # a survey runs only once
         trace, mode = Trace(), Interpreter(self.rules, self.folds, kernels, dtype, to_input)
@@ -110,16 +118,18 @@ class Network:
                 self._attach_rules(stack, mode)
             seen: dict[Any, Site] = {}
             for name in self.modules.keys() - {""} if sites is None else {s.module for s in sites}:
-                record = partial(_record, trace, mode, sites, seen, self.may_split_aliases, name)
+                record = partial(
+                    _record, trace, mode, sites, seen, self.may_split_aliases, intervention, name
+                )
                 stack.enter_context(self.modules[name].register_forward_hook(record))
             lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-            with lowered, mode.saved.hooks(), mode:
+            with lowered, mode.saved.hooks(), mode, intervention or nullcontext():
                 output = call_model(self.model, inputs)
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
         self.output, scores = select_logits(output, self.output, len(main))
         trace.returned, trace.logits = scores, class_scores(scores, mode.squashed, mode.layers_run)
-        trace.layers_run = mode.layers_run
+        trace.layers_run, trace.last_dense = mode.layers_run, mode.last_dense
         if mode.embedded is not None:
             trace.source = mode.embedded
         return trace
@@ -174,6 +184,7 @@ def _record(
     sites: set[Site] | None,
     seen: dict[Any, Site],
     may_split: bool,
+    intervention: Any,
     name: str,
     module: nn.Module,
     args: Any,
@@ -193,6 +204,8 @@ def _record(
             # One copy stays as it is; the model goes on with another, perhaps in place.
             kept = assign(tensor.clone().requires_grad_(), role_of(tensor))
             handed_on = assign(kept.clone(), role_of(tensor))
+            if intervention is not None:
+                handed_on = intervention.edit(handed_on)
             trace.recorded[site], output = kept, _with_part(output, part, handed_on)
             if sites is None:
                 first = seen[handed_on.grad_fn] = seen.get(tensor.grad_fn, site)

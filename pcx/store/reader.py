@@ -75,6 +75,10 @@ class RelevanceStore:
         """Each concept's mean activation, `(samples, concepts)`."""
         return self.column(layer, "activations", rows)
 
+    def outputs(self, name: str, rows: Rows = None) -> np.ndarray:
+        """All classes' "logits", or the last "features". Only the OOD benchmark stores them."""
+        return self._read(f"outputs/{name}", rows)
+
     def as_predicted(self, layer: str | None, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Vectors and totals at these positions for the predicted class, as `predict` sees them."""
         vectors, totals = self.vectors(layer, rows), self.totals(layer, rows)

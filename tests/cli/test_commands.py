@@ -134,3 +134,25 @@ def test_explain(command, own_model, folder, tmp_path):
     output = command("explain", "run.h5", image, *own_model, "--out", "figure.png")
     assert "The model predicts 1_trouser" in output
     assert (tmp_path / "figure.png").stat().st_size > 10_000
+
+
+def test_ood_and_evaluate(command, own_model, folder, tmp_path):
+    data = *own_model, "--train", folder, "--test", folder
+    output = command(
+        "ood",
+        *data,
+        "--ood",
+        f"bags={folder / '8_bag'}",
+        "--detector",
+        "KNN",
+        "--out",
+        "t.csv",
+        "--plots",
+        "p",
+    )
+    assert "PCX-GMM" in output
+    assert pd.read_csv("t.csv").shape == (16, 18)
+    assert len(list((tmp_path / "p").iterdir())) == 9
+    assert "no such folder" in command("ood", *data, "--ood", "nowhere", fails=True)
+    command("evaluate", *data, "--composite", "epsilon", "--test-samples", 8, "--out", "t.md")
+    assert "faithfulness" in (tmp_path / "t.md").read_text()

@@ -1,0 +1,56 @@
+"""Outlier scores of ordinary and foreign samples."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from sklearn.metrics import roc_curve
+
+from pcx.plots import style
+
+
+def plot_roc(
+    title: str, pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], ax: Axes | None
+) -> Axes:
+    ax = style.axes_or_new(ax, (6.0, 3.8))
+    for number, (name, (inside, outside)) in enumerate(pairs.items()):
+        truth = np.arange(len(inside) + len(outside)) >= len(inside)
+        flagged, caught, _ = roc_curve(truth, np.nan_to_num(np.r_[inside, outside]))
+        line = ("-", "--", ":")[number // 8 % 3]
+        ax.plot(
+            100 * flagged,
+            100 * caught,
+            line,
+            color=style.COLOURS[number % 8],
+            label=style.plain(name),
+        )
+    ax.set_xscale("symlog", linthresh=1, linscale=0.4)  # good detectors differ at the very left
+    ax.set_xticks([0, 1, 5, 20, 100], ["0", "1", "5", "20", "100"])
+    ax.set(xlabel="In-distribution samples flagged (%)", ylabel="OOD samples caught (%)")
+    ax.set(xlim=(0, 100), title=style.plain(title))
+    style.legend_beside(ax)
+    return ax
+
+
+def plot_histograms(
+    title: str, inside: np.ndarray, sets: Mapping[str, np.ndarray], ax: Axes | None
+) -> Axes:
+    ax = style.axes_or_new(ax, (6.0, 3.4))
+    every = np.concatenate([inside, *sets.values()])
+    usual = every[np.abs(every) < 1e30]  # not those of classes without prototypes
+    edges = np.histogram_bin_edges(usual, 50, tuple(np.percentile(usual, [0.1, 99.5])))
+    ax.hist(
+        inside.clip(edges[0], edges[-1]),
+        edges,
+        density=True,
+        color="#c8c8c8",
+        label="in-distribution",
+    )  # type: ignore[arg-type]
+    for number, (name, scores) in enumerate(sets.items()):
+        heights, _ = np.histogram(scores.clip(edges[0], edges[-1]), edges, density=True)
+        ax.stairs(
+            heights, edges, color=style.COLOURS[number % 8], linewidth=1.5, label=style.plain(name)
+        )
+    ax.set(xlabel="Outlier score", ylabel="Density", yticks=[], title=style.plain(title))
+    style.legend_beside(ax)
+    return ax
