@@ -18,7 +18,7 @@ from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.fitting import Fit, Views
 from pcx.store.reader import RelevanceStore
 
-_PERFECT = 0.995  # training accuracy from which memorising is suspected
+_PERFECT = 0.997  # training accuracy from which memorising is suspected
 _PROBE_VIEWS, _MOST_VIEWS = 64, 1_000
 _STRENGTHS = (1.0, 0.5, 0.0)
 _STILL_RECOGNISED = 0.85  # views that are misclassified more often do not show the same class

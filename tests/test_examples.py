@@ -4,6 +4,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -30,3 +31,15 @@ def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
         for kind in out.get("data", ())
     }
     assert {"image/png", "text/html"} <= shown
+
+
+def test_ood_protocol_on_local_folders(model, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text("from pcx.demo import SmallCNN\n")
+    torch.save(model.state_dict(), "w.pt")
+    for part in ("train", "test"):
+        Path(part).symlink_to(folder)
+    words = f". --model net.py:SmallCNN --weights w.pt --no-download --ood {folder}/8_bag"
+    monkeypatch.setattr("sys.argv", ["ood_protocol.py", *words.split()])
+    results = runpy.run_path(str(EXAMPLES / "ood_protocol.py"))["results"]
+    assert results.overview().shape == (7, 5)

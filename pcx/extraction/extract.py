@@ -54,7 +54,8 @@ def extract(
     names = [layers] if layers is None or isinstance(layers, str) else list(layers)
     extractor = build_extractor(
         model, source, names, composite=composite, classes=classes, labelled=target == "label",
-        device=device, precision=precision, output=output, concept_axis=concept_axis, concept=concept,
+        device=device, precision=precision, output=output, concept_axis=concept_axis,
+        concept=concept,
     )  # fmt: skip
     # Named classes that cannot be the outputs are an error; bare numbers may be chosen targets.
     strict = bool(source.class_names) and len(source.class_names or ()) != len(extractor.classes)
