@@ -60,8 +60,8 @@ def speed(data):
     }
     time = seconds(jobs, 1)
     print(
-        f"Ten detectors: {time['own'] / time['forward']:.2f}x one forward pass; ten of pytorch-ood: "
-        f"{time['peer'] / time['same']:.1f}x as fast as one by one"
+        f"Ten detectors: {time['own'] / time['forward']:.2f}x one forward pass; "
+        f"pytorch-ood's ten: {time['peer'] / time['same']:.1f}x as fast as one by one"
     )
 
 
