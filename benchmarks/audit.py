@@ -1,6 +1,6 @@
 """Finding planted faults, beside the published recipe, SpRAy and "prediction differs from label".
 
-The audit's settings were fixed on seeds from 100 on. It is judged by its first finding for the
+The audit's settings were fixed on other seeds. It is judged by its first finding for the
 class, whatever its score. The two clusterings are judged by their best cluster, picked with the
 truth in hand, which flatters them.
 """
@@ -46,6 +46,7 @@ def judge(case):
             rows, run.strategies.spray(case.label, n_clusters=8).clusters, case.planted
         ),
         "differs": f1(np.setdiff1d(rows, correct), case.planted),
+        "learned": (store.predictions[case.planted] == case.label).mean(),
         "score": first.score,
         "rank": first.Index + 1,
         "listed": first.score >= MIN_SCORE,
@@ -74,6 +75,6 @@ if __name__ == "__main__":
     options = arguments(__doc__, kinds=KINDS)
     cases = Cases(options)
     for kind in options.kinds:
-        table = pd.DataFrame(judge(getattr(cases, kind)(seed)) for seed in range(5))
+        table = pd.DataFrame(judge(getattr(cases, kind)(seed)) for seed in range(5, 10))
         print(kind, table.astype(float).agg(["mean", "min", "max"]).round(2), sep="\n", flush=True)
     speed()

@@ -71,7 +71,7 @@ def held_out_classes(name, train, test, known, build, layer):
     for seed in range(3):
         classes = np.sort(np.random.default_rng(seed).permutation(int(train[1].max()) + 1)[:known])
         inside, fitting = np.isin(test[1], classes), np.isin(train[1], classes)
-        data = train[0][fitting], torch.tensor(classes.searchsorted(train[1][fitting]))
+        data = train[0][fitting], torch.tensor(classes.searchsorted(np.asarray(train[1])[fitting]))
         sets = data, test[0][inside], {"others": test[0][~inside]}
         results = ood_benchmark(
             build(*data), *sets, detectors=[*BUILT_IN, *PEERS], layer=layer, progress=False

@@ -102,7 +102,7 @@ class Cases:
         y[moved] = label
         y, label = y - (y > source).long(), label - (label > source)
         data = x[kept], y[kept]
-        return Case(demo.train(*data, 10, seed, False), data, label, kept.searchsorted(moved))
+        return Case(demo.train(*data, 20, seed, False), data, label, kept.searchsorted(moved))
 
     def memorised_group(self, seed):
         """Random images of another of the classes, which the network learns by heart."""

@@ -95,8 +95,10 @@ def _foreign_groups(samples: Samples) -> Iterator[Fault]:
 def _shortcuts(samples: Samples) -> Iterator[Fault]:
     """Groups that the model is sure of, beyond a gap in a direction that the rest never takes."""
     points = _main_directions(samples.activations)
-    evidence, white = samples.evidence, groups.whitened(points, 0.03)
+    evidence, white = samples.evidence, groups.whitened(points, 0.01)
     starts = [evidence > 1, *groups.branches(points, 24), *groups.branches(white, 12)]
     for members, _, gap in groups.splits(white, starts):
-        if members.sum() >= 5 and evidence[members].mean() > evidence[~members].mean() - 0.25:
-            yield Fault(SHORTCUT, float(1.1 * gap * members.sum() / (members.sum() + 10)), members)
+        lift, size = evidence[members].mean() - evidence[~members].mean(), members.sum()
+        if size >= 5 and lift > -0.25:
+            score = 0.65 * gap * (1 + np.clip(lift, 0, 2.5)) * size / (size + 10)
+            yield Fault(SHORTCUT, float(score), members)
