@@ -15,8 +15,9 @@ from zennit.core import Composite
 from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display
 from pcx.data.images import ImageFiles
+from pcx.data.opening import open_source
 from pcx.data.preprocessing import Preprocessing, preprocessing_of
-from pcx.data.sources import Indexed, Source, Stream, open_source
+from pcx.data.sources import Indexed, Source, Stream
 from pcx.errors import DataError, MismatchError, ModelError
 from pcx.extraction.extract import require_same_behaviour
 from pcx.extraction.extractor import Extractor

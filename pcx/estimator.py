@@ -19,7 +19,8 @@ from pcx.analysis.audit import MIN_SCORE, Audit, audit
 from pcx.analysis.samples import sample_table
 from pcx.binding import REFIT, Binding, require_model
 from pcx.data.classes import Classes, label_problem
-from pcx.data.sources import Source, open_source
+from pcx.data.opening import open_source
+from pcx.data.sources import Source
 from pcx.errors import DataError, NotFittedError, PCXError
 from pcx.explanation.explain import Explanation, explain
 from pcx.explanation.explorer import Explorer

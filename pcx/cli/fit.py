@@ -38,7 +38,7 @@ def fit(
     if not (n_prototypes == "auto" or n_prototypes.isdecimal()):
         raise PCXError(f"--n-prototypes takes a number or 'auto', not {n_prototypes!r}.")
     from pcx.cli.classes import parse_classes
-    from pcx.data.sources import open_source
+    from pcx.data.opening import open_source
     from pcx.estimator import PCX
 
     network = options.open_model(model, weights, size, mean, std)

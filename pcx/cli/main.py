@@ -1,5 +1,6 @@
 """The `pcx` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -43,6 +44,8 @@ def about(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on a narrow encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="pcx")

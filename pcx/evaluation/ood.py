@@ -12,7 +12,8 @@ from torch import nn
 from zennit.core import Composite
 
 from pcx.data.classes import Classes
-from pcx.data.sources import Indexed, Source, open_source
+from pcx.data.opening import open_source
+from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.detectors import BUILT_IN, Training
 from pcx.evaluation.ood_results import MEAN, OODResults, Scores

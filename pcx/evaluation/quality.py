@@ -12,7 +12,8 @@ from zennit.core import Composite
 
 from pcx.data.batches import NO_LABEL, label_array
 from pcx.data.classes import Classes, label_problem
-from pcx.data.sources import Indexed, open_source
+from pcx.data.opening import open_source
+from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.evaluation import prototype_metrics as metrics
 from pcx.extraction.extractor import Extractor, build_extractor

@@ -14,7 +14,7 @@ from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.ranking import By
 from pcx.data.batches import Batch, Inputs, main_input
-from pcx.data.sources import single_input
+from pcx.data.opening import single_input
 from pcx.progress import progress_bar
 from pcx.prototypes.fitting import Fit
 from pcx.prototypes.members import Members, members_of

@@ -15,7 +15,8 @@ from pcx.data import images, preprocessing
 from pcx.data.batches import label_array, main_input
 from pcx.data.classes import Classes, label_problem
 from pcx.data.display import Display
-from pcx.data.sources import Indexed, Source, open_source
+from pcx.data.opening import open_source
+from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor, Target, build_extractor
 from pcx.progress import progress_bar
@@ -159,13 +160,11 @@ def _check_labels_early(extractor: Extractor, source: Source) -> None:
 
 
 def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[str, Any]:
-    first = main_input(source.example())[0].double()
+    first = main_input(source.example())[0].detach().cpu().double()
     # A transform's text says nothing about a lambda in it, but its result does.
     result = "random" if source.is_random else f"{first.mean():.3g} +- {first.std():.3g}"
     if not source.is_random:  # and this changes if channels or pixels are reordered
-        result += (
-            f", pattern {first.flatten().cpu() @ torch.linspace(-1, 1, first.numel()).double():.3g}"
-        )
+        result += f", pattern {first.flatten() @ torch.linspace(-1, 1, first.numel()).double():.3g}"
     defined = {x.name: describe_object(x.definition) for x in extractor.layers if x.definition}
     return {
         "weights": extractor.weights,

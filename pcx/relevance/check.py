@@ -8,7 +8,7 @@ from torch import nn
 from zennit.core import Composite
 
 from pcx.data.batches import map_tensors
-from pcx.data.sources import open_source
+from pcx.data.opening import open_source
 from pcx.errors import ModelError
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import own_torch_state

@@ -12,7 +12,7 @@ from zennit import types
 from zennit.core import Composite
 
 from pcx.data.batches import Inputs
-from pcx.data.sources import single_input
+from pcx.data.opening import single_input
 from pcx.errors import DataError, ModelError
 from pcx.relevance import graph
 from pcx.relevance.composites import ACTIVATION_SCORES
