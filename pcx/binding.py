@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from zennit.core import Composite
 
-from pcx.data.batches import Inputs, main_input
+from pcx.data.batches import NO_LABEL, Inputs, label_array, main_input
 from pcx.data.display import Display
 from pcx.data.images import ImageFiles
 from pcx.data.opening import open_source
-from pcx.data.preprocessing import Preprocessing, preprocessing_of
+from pcx.data.preprocessing import Preprocessing, preprocessing_of, require_normalisation
 from pcx.data.sources import Indexed, Source, Stream
 from pcx.errors import DataError, MismatchError, ModelError
 from pcx.extraction.extract import require_same_behaviour
@@ -106,21 +106,11 @@ class Binding:
         gaps = np.r_[self.display.black - expected.black, self.display.white - expected.white]
         return own if np.abs(gaps).max() < 0.1 * (expected.white - expected.black).min() else None
 
-    def require_normalisation(self, now: Any) -> None:
-        stored = self.store.description["normalisation"]
-        if stored and now:
-            pairs = zip(stored, now, strict=True)  # one value may stand for every channel
-            if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
-                raise MismatchError(
-                    f"The run was made with other preprocessing: mean and deviation {stored}, "
-                    f"but this data has {list(now)}. {REFIT}"
-                )
-
     def open(self, data: Any) -> Source:
         """New samples, refused if they are known to be normalised unlike the stored ones."""
         shape = self.store.description["input_shape"]
         source = open_source(data, None, self.transform, sample_ndim=len(shape))
-        self.require_normalisation(source.normalisation)
+        require_normalisation(self.store.description["normalisation"], source.normalisation)
         found = list(main_input(source.example()).shape[1:])
         if len(shape) >= 3 and len(found) == len(shape) and found[1:] != shape[1:]:
             warnings.warn(  # signals and texts vary in length by nature
@@ -165,7 +155,9 @@ class Binding:
         for index, file, label in zip(store.indices, store.files, store.labels, strict=True):
             samples[index] = (str(root / file), int(label))
         if not Path(first := samples[store.indices[0]][0]).is_file():
-            raise DataError(f"The training image {first} is gone. Give its new folder (--data).")
+            raise DataError(
+                f"The training image {first} is gone. Give its new folder (data=, --data)."
+            )
         return Indexed(ImageFiles(samples, self.transform), store.indices)
 
     @property
@@ -197,15 +189,19 @@ def require_model(model: nn.Module | None) -> nn.Module:
 
 
 def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
-    """A spot check of eight samples, where both sides have checksums of the same kind."""
+    """A spot check of eight samples."""
     if store.indices.max() >= len(source.dataset):
         return False
-    if bool(source.files) != (store.files is not None):
-        return True
-    if not source.files and source.is_random != store.description["random"]:
-        return True
-    rows = np.unique(np.linspace(0, len(store) - 1, 8).astype(int))
+    rows, known = np.unique(np.linspace(0, len(store) - 1, 8).astype(int)), store.description
+    comparable = bool(source.files) == known["has_files"]
     try:
-        return bool((source.checksums_of(store.indices[rows]) == store.checksums[rows]).all())
+        if comparable and (source.files or source.is_random == known["random"]):
+            return bool((source.checksums_of(store.indices[rows]) == store.checksums[rows]).all())
     except OSError:
         return False
+    # Files beside tensors, say: only shapes and labels can tell.
+    batches = [source.load([index]) for index in store.indices[rows]]
+    labels = np.concatenate([label_array(batch) for batch in batches])
+    agree = (labels == store.labels[rows]) | (labels == NO_LABEL) | (store.labels[rows] == NO_LABEL)
+    shape = list(main_input(batches[0].inputs).shape[1:])
+    return bool(agree.all()) and shape == known["input_shape"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pcx.binding import REFIT, Binding
+from pcx.data.preprocessing import require_normalisation
 from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE
 from pcx.prototypes.fitting import Fit
@@ -33,7 +34,9 @@ def predicted_rows(binding: Binding, data: Any, progress: bool) -> Rows:
         require_match(
             {"concept_axis": axis}, {"concept_axis": binding.concept_axis}, data.path, REFIT
         )
-        binding.require_normalisation(data.description["normalisation"])
+        require_normalisation(
+            binding.store.description["normalisation"], data.description["normalisation"]
+        )
         vectors, totals = data.as_predicted(binding.layer, np.arange(len(data)))
         return Rows(data.indices, np.array(data.predictions), vectors, totals, data.files)
     source = binding.open(data)

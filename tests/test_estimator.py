@@ -141,6 +141,8 @@ def test_an_image_folder_is_remembered_and_may_move(model, folder, tmp_path):
     np.testing.assert_allclose(loaded.transform(folder), loaded.transform(images(1)), atol=1e-5)
     with pytest.raises(MismatchError, match="preprocessing"):
         loaded.predict(images(2))
+    with pytest.raises(MismatchError, match="other data"):
+        PCX.load(tmp_path / "run.h5", data=(torch.rand(200, 1, 28, 28), torch.zeros(200)))
     moved = shutil.move(folder, tmp_path / "moved")
     with pytest.raises(DataError, match="--data"):
         loaded.plot.prototypes(1)

@@ -71,7 +71,9 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
     centres = _Centres(store, fit, classes)
     found = list(_shared_strategies(store, fit))
     for label, rows in progress_bar("Auditing", progress, classes.items()):
-        if label in fit.bank.mixtures:
+        if label not in fit.bank.mixtures:
+            found.append(_never_predicted(store, fit, label, rows))
+        else:
             vectors = store.vectors(fit.layer, rows)
             samples, prototypes = _samples(store, fit, label, rows, vectors)
             for fault in faults.find_faults(samples, min_score):
@@ -166,6 +168,20 @@ def _describe(
         fault.kind, label, names[label], fault.score, int(members.sum()),
         store.indices[rows[members][typical]], concepts, dominated,
         fault.other, sentence,
+    )  # fmt: skip
+
+
+def _never_predicted(store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray) -> Finding:
+    """A class without prototypes, which leaves nothing to compare its samples with."""
+    names, votes = store.classes.names, np.bincount(store.predictions[rows])
+    concepts = np.argsort(-np.abs(store.vectors(fit.layer, rows).mean(0)))[:3].tolist()
+    sentence = (
+        f"None of the {len(rows):,} samples of {names[label]} is recognised as that. The model "
+        f"calls {votes.max():,} of them {names[votes.argmax()]}; they may be mislabelled."
+    )
+    return Finding(
+        faults.MISLABELLED, label, names[label], 6 * len(rows) / (len(rows) + 2), len(rows),
+        store.indices[rows], concepts, [], int(votes.argmax()), sentence,
     )  # fmt: skip
 
 

@@ -33,18 +33,20 @@ class Spray:
 
     @property
     def separability(self) -> float:
-        """Fisher's trace(inv(within) between), unweighted, averaged over 2 to 10 clusters.
+        """Fisher's trace(inv(within) between), averaged over 2 to 10 clusters.
 
-        This is our variant: the papers do not say how their ratio becomes a number.
+        This is our variant: the papers do not say how their ratio becomes a number. It is scaled
+        so that classes of different sizes compare, and is NaN below 20 samples.
         """
-        points, ratios = self.embedding, []
-        for count in range(2, min(_MOST_CLUSTERS, len(points) // 2) + 1):
+        ratios = []
+        for count in range(2, min(_MOST_CLUSTERS, len(self.embedding) // 10) + 1):
+            points = normalize(self.embedding[:, :count])
             fitted = KMeans(count, n_init=1, random_state=0).fit(points)
             within = points - fitted.cluster_centers_[fitted.labels_]
             between = fitted.cluster_centers_ - points.mean(0)
-            scatter = within.T @ within + 1e-6 * np.eye(points.shape[1])
-            ratios.append(np.trace(np.linalg.solve(scatter, between.T @ between)))
-        return float(np.mean(ratios))
+            scatter = within.T @ within / len(points) + 0.01 * np.eye(count) / count
+            ratios.append(np.trace(np.linalg.solve(scatter, between.T @ between)) / count**2)
+        return float(np.mean(ratios)) if ratios else np.nan
 
 
 def spray(

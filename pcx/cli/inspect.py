@@ -23,6 +23,8 @@ def explain(
     """Show how one image differs from its prototype, concept by concept."""
     if out is not None:
         options.require_output(out, run, image)
+        if out.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
+            raise PCXError(f"--out must end in .png, .pdf, .svg or .jpg, which {out} does not.")
     explanation = options.open_run(run, model, weights, device, data).explain(
         image, label, prototype
     )

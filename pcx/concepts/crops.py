@@ -15,9 +15,9 @@ def crop_to_concept(picture: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
         return picture
     strength /= strength.max()
     spans = [(found.min(), found.max() + 1) for found in np.nonzero(strength > _CROP_ABOVE)]
-    side = max(*(stop - start for start, stop in spans), int(_SMALLEST * max(heatmap.shape)))
+    side = max(*(stop - start for start, stop in spans), int(_SMALLEST * max(strength.shape)))
     window = []
-    for (start, stop), length in zip(spans, heatmap.shape, strict=True):
+    for (start, stop), length in zip(spans, strength.shape, strict=True):
         first = int(np.clip((start + stop - side) // 2, 0, max(length - side, 0)))
         window.append(slice(first, first + side))
     if picture.ndim == 2:

@@ -32,6 +32,8 @@ class ClassMap:
 
     def label(self, name_or_label: str | int) -> int:
         if isinstance(name_or_label, str) and name_or_label in self.names:
+            if len(same := [i for i, n in enumerate(self.names) if n == name_or_label]) > 1:
+                raise DataError(f"The labels {same} are all called {name_or_label!r}. Give one.")
             return self.names.index(name_or_label)
         if str(name_or_label).isdecimal() and int(name_or_label) < len(self):
             return int(name_or_label)

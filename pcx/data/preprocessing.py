@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from pcx.errors import DataError
+from pcx.errors import DataError, MismatchError
 
 MAX_SIDE = 8_192
 
@@ -53,9 +53,12 @@ class Preprocessing:
         height, width = self.size
         if isinstance(self.resize, tuple):
             target = self.resize[::-1]
-        else:
-            side, short = self.resize or max(self.size), min(image.size)
+        elif self.resize is not None:
+            side, short = self.resize, min(image.size)
             target = (side * image.width // short, side * image.height // short)
+        else:
+            side, own = max((height, image.height), (width, image.width), key=lambda p: p[0] / p[1])
+            target = (side * image.width // own, side * image.height // own)
         left, top = round((target[0] - width) / 2), round((target[1] - height) / 2)
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
         method = Image.Resampling[self.interpolation.upper()]
@@ -107,6 +110,17 @@ def normalisation_of(transform: Any) -> tuple[list[float], list[float]] | None:
         transform if isinstance(transform, nn.Sequential) else getattr(transform, "transforms", ())
     )
     return next(filter(None, map(normalisation_of, reversed(list(steps)))), None)
+
+
+def require_normalisation(fitted: Any, now: Any) -> None:
+    """Refuse new data that is known to be normalised unlike the training data."""
+    pairs = zip(fitted, now, strict=True) if fitted and now else ()
+    # One value may stand for every channel.
+    if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
+        raise MismatchError(
+            f"The training data had other preprocessing: mean and deviation {list(fitted)}, but "
+            f"this data has {list(now)}. Give both the same."
+        )
 
 
 def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None:

@@ -13,6 +13,7 @@ from zennit.core import Composite
 
 from pcx.data.classes import Classes
 from pcx.data.opening import open_source
+from pcx.data.preprocessing import require_normalisation
 from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.detectors import BUILT_IN, Training
@@ -49,7 +50,10 @@ def ood_benchmark(
         raise DataError(f"ood must map at least one name, other than {MEAN!r}, to its data.")
     if isinstance(models, nn.Module):
         models = {getattr(models, "hub_name", type(models).__name__): models}
+    detectors = [detectors] if isinstance(detectors, str) else detectors
     named = detectors if isinstance(detectors, Mapping) else {_title(d): d for d in detectors}
+    if len(named) < len(detectors):
+        raise PCXError("Two detectors have the same name. Pass a mapping from titles to detectors.")
     makers = {title: _maker(given) for title, given in named.items()}
     if None in makers.values() and len(models) > 1:
         raise PCXError("A detector object belongs to one model. Benchmark the models one by one.")
@@ -60,6 +64,8 @@ def ood_benchmark(
             isinstance(s, Indexed) for s in (fitted_on, *sources)
         ):
             raise DataError("A detector object reads the data again, so it cannot be a stream.")
+        for source in sources:
+            require_normalisation(fitted_on.normalisation, source.normalisation)
         extractor = build_extractor(
             model, fitted_on, [layer], composite=composite, classes=classes, device=device,
             precision=precision, keep_outputs=True,
@@ -83,7 +89,7 @@ def ood_benchmark(
 
 def _title(detector: Any) -> str:
     if isinstance(detector, tuple):
-        return detector[0]
+        return f"{detector[0]}({', '.join(f'{k}={v}' for k, v in detector[1].items())})"
     return detector if isinstance(detector, str) else type(detector).__name__
 
 

@@ -13,6 +13,7 @@ from zennit.core import Composite
 from pcx.data.batches import NO_LABEL, label_array
 from pcx.data.classes import Classes, label_problem
 from pcx.data.opening import open_source
+from pcx.data.preprocessing import require_normalisation
 from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.evaluation import prototype_metrics as metrics
@@ -65,6 +66,10 @@ def prototype_quality(
         _sample(open_source(d, model), n, rng)
         for d, n in ((train, train_samples), (test, test_samples))
     )
+    require_normalisation(fitted_on.normalisation, tested_on.normalisation)
+    if (first := fitted_on.class_names) and (second := tested_on.class_names) and first != second:
+        differing = sorted(set(first) ^ set(second))[:5]
+        raise DataError(f"train and test must have the same classes, but differ in {differing}.")
     names: Sequence[str | None] = [layers] if isinstance(layers, str) else layers or [None]
     rows = []
     for composite in composites:

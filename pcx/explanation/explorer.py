@@ -13,7 +13,7 @@ from pcx.binding import Binding
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.ranking import By
-from pcx.data.batches import Batch, Inputs, main_input
+from pcx.data.batches import Batch, Inputs, main_input, map_tensors
 from pcx.data.opening import single_input
 from pcx.progress import progress_bar
 from pcx.prototypes.fitting import Fit
@@ -87,7 +87,7 @@ class Explorer:
         return members_of(self.store, self.fit, label)
 
     def one_input(self, x: Any) -> Inputs:
-        return single_input(self.binding.open(x))
+        return map_tensors(single_input(self.binding.open(x)), torch.clone)  # results may be lazy
 
     def predicted(self, inputs: Inputs, label: int | None = None) -> tuple[int, np.ndarray, float]:
         """One input's prediction, and its vector and total for that class or for `label`."""
@@ -125,6 +125,8 @@ class Explorer:
         self.binding.checked_model()
         rows, concepts = np.array(pairs).T
         peaks = self.store.column(self.layer, f"{by}_peaks", rows)[np.arange(len(rows)), concepts]
+        if self.store.description["random"] or self.binding.training.is_random:
+            peaks[:] = -1  # they were found in another view of each sample
         batches = self.binding.training.batches_of(self.store.indices[rows], torch.device("cpu"))
         with progress_bar("Cropping samples", self.progress, total=len(pairs)) as bar:
             done = 0

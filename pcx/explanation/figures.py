@@ -73,11 +73,17 @@ class Figures:
         }
         return gallery.plot_gallery(f"Classes that use {explorer.fit.notes.concept(concept)}", rows)
 
-    def heatmaps(self, x: Any, concepts: Sequence[int], label: Label | None = None) -> Figure:
+    def heatmaps(self, x: Any, concepts: Any, label: Label | None = None) -> Figure:
         """One input, and where each concept supports (red) or opposes (blue) the class."""
         inputs = self._explorer.one_input(x)
+        concepts = [concepts] if isinstance(concepts, int | np.integer | dict) else list(concepts)
         maps = self._explorer.heatmaps(inputs, concepts, label)
-        titled = dict(zip(map(self._fit.notes.concept, concepts), maps, strict=True))
+        notes = self._fit.notes
+        names = (
+            str(c) if isinstance(c, dict) else notes.concept_list(np.ravel(c).tolist())
+            for c in concepts
+        )
+        titled = dict(zip(names, maps, strict=True))
         return gallery.plot_heatmaps(self._binding.display(main_input(inputs)[0]), titled)
 
     def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
@@ -109,7 +115,11 @@ class Figures:
     def similarity(self, labels: list[Label] | None = None, ax: Axes | None = None) -> Axes:
         """Cosines between all classes, or between the prototypes of the classes `labels`."""
         strategies = self._strategies
-        table = strategies.prototype_similarity(labels) if labels else strategies.class_similarity()
+        table = (
+            strategies.class_similarity()
+            if labels is None
+            else strategies.prototype_similarity(labels)
+        )
         return relations.plot_similarity(table, ax)
 
     def hierarchy(self, label: Label, most: int = 5, ax: Axes | None = None) -> Axes:

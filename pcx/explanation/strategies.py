@@ -51,7 +51,7 @@ class Strategies:
 
     def prototype_similarity(self, labels: list[Label] | None = None) -> pd.DataFrame:
         """Cosines between the prototypes of these classes; by default of all."""
-        classes = map(self._explorer.members, labels or list(self._fit.bank.mixtures))
+        classes = map(self._explorer.members, self._fit.bank.mixtures if labels is None else labels)
         keys, means = zip(
             *(((c.name, k), m) for c in classes for k, m in enumerate(c.means)), strict=True
         )
@@ -131,9 +131,9 @@ class Strategies:
         return spray(maps, **options)
 
     def spray_ranking(self) -> pd.DataFrame:
-        """Classes of 4 to 10,000 samples by SpRAy's separability, the most suspicious first."""
+        """Classes of 20 to 10,000 samples by SpRAy's separability, the most suspicious first."""
         sizes, rows = np.bincount(self._store.targets), []
-        labels = np.flatnonzero((sizes >= 4) & (sizes <= MAX_SAMPLES)).tolist()
+        labels = np.flatnonzero((sizes >= 20) & (sizes <= MAX_SAMPLES)).tolist()
         for label in progress_bar("SpRAy", self._explorer.progress, labels):
             result = self.spray(label)
             rows.append(

@@ -15,7 +15,7 @@ def plot_similarity(cosines: pd.DataFrame, ax: Axes | None) -> Axes:
     image = ax.imshow(cosines.to_numpy(), cmap=style.DIVERGING, vmin=-1, vmax=1)
     if len(cosines) <= _MOST_LABELS:
         keys = (key if isinstance(key, tuple) else (key,) for key in cosines.index)
-        names = [style.plain(" ".join(map(str, key))[:30]) for key in keys]
+        names = [style.plain(" ".join(str(part)[:28] for part in key)) for key in keys]
         ax.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
         ax.set_yticks(range(len(names)), names, fontsize=8)
     ax.figure.colorbar(image, ax=ax, label="Cosine similarity", shrink=0.8)

@@ -41,11 +41,11 @@ def plot_histograms(
     edges = np.histogram_bin_edges(usual, 50, tuple(np.percentile(usual, [0.1, 99.5])))
     ax.hist(
         inside.clip(edges[0], edges[-1]),
-        edges,
+        edges.tolist(),
         density=True,
         color="#c8c8c8",
         label="in-distribution",
-    )  # type: ignore[arg-type]
+    )
     for number, (name, scores) in enumerate(sets.items()):
         heights, _ = np.histogram(scores.clip(edges[0], edges[-1]), edges, density=True)
         ax.stairs(

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -74,7 +75,7 @@ def draw_sample(ax: Axes, picture: np.ndarray) -> None:
     if picture.ndim == 3:
         ax.imshow(picture, interpolation="nearest" if len(picture) < 64 else "antialiased")
     else:
-        for channel, colour in zip(picture, COLOURS, strict=False):
+        for channel, colour in zip(picture, cycle(COLOURS)):
             ax.plot(channel, color=colour, linewidth=0.7)
     bare(ax)
 
@@ -126,4 +127,5 @@ def label_row(ax: Axes, text: str) -> None:
 
 def heading(figure: Figure, text: str) -> None:
     top = 1 - 0.12 / figure.get_figheight()
+    text = textwrap.shorten(text, int(10.5 * figure.get_figwidth()), placeholder="...")
     figure.suptitle(plain(text), y=top, fontsize=11, fontweight="bold")

@@ -16,7 +16,7 @@ from pcx.prototypes.mixture import PrototypeMixture
 
 MAX_PROTOTYPES = 8
 _SAMPLES_EACH = 8  # the fewest samples, on average, behind a prototype that is chosen unasked
-_FOLDS, _PATIENCE = 3, 2
+_FOLDS, _PATIENCE = 3, 3
 
 
 _thread_pools = cache(ThreadpoolController)
@@ -59,7 +59,7 @@ def choose_groups(vectors: np.ndarray, seed: int) -> np.ndarray:
     most = min(MAX_PROTOTYPES, count_distinct(vectors) // _SAMPLES_EACH)
     if most < 2:
         return np.zeros(len(vectors), int)
-    points = principal_scores(vectors, int(np.clip(len(vectors) // 10, 2, 10)), seed)
+    points = principal_scores(vectors, int(np.clip(len(vectors) // 10, 2, 20)), seed)
     fold = np.random.default_rng(seed).permutation(len(points)) % _FOLDS
     held_out: list[np.ndarray] = []
     chosen = 1
@@ -76,5 +76,9 @@ def choose_groups(vectors: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _fit(points: np.ndarray, count: int, seed: int) -> PrototypeMixture:
-    start = KMeans(count, n_init=3, random_state=seed).fit(points).labels_ if count > 1 else None
-    return PrototypeMixture(count, "tied", tol=1e-2, max_iter=20).fit(points, start=start)
+    """The better of two starts. That on whitened points finds groups along a weak direction."""
+    fits = []
+    for space in (points, points / points.std(0).clip(1e-12))[:count]:
+        start = KMeans(count, n_init=2, random_state=seed).fit(space).labels_ if count > 1 else None
+        fits.append(PrototypeMixture(count, "tied", tol=1e-2, max_iter=20).fit(points, start=start))
+    return max(fits, key=lambda fit: fit.lower_bound_)

@@ -150,12 +150,12 @@ class CRP:
     def neuron_heatmaps(
         self, inputs: Inputs, layer: str, concepts: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        """For each input of a batch, what drives one concept at one (flattened) position."""
+        """For each input of a batch, what drives one concept at one flat position; -1 is all."""
         with self._propagation(inputs, [layer]) as (shared, layers):
             found = layers[layer]
             mask = torch.zeros_like(activation := shared.activation(found).detach())
             for sample, (concept, position) in enumerate(zip(concepts, positions, strict=True)):
-                if found.definition is not None:
+                if found.definition is not None or position < 0:
                     mask[sample] = shared.mask(found, concept)[sample]
                     continue
                 channel = found.concepts_first(mask)[sample, concept]

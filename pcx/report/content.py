@@ -32,7 +32,8 @@ class Content:
                 heatmap = self.explorer.heatmaps(inputs, finding.concepts[:1], finding.label)[0]
                 heatmaps.append({**sample, "uri": picture_uri(picture, heatmap)})
         concept = self.fit.notes.concept(finding.concepts[0])
-        return {**finding._asdict(), "shown": samples, "heatmaps": heatmaps, "concept": concept}
+        extra = {"concept": concept, "has_page": finding.label in self.fit.bank.mixtures}
+        return {**finding._asdict(), "shown": samples, "heatmaps": heatmaps, **extra}
 
     def class_page(self, label: int) -> dict[str, Any]:
         members, notes = self.explorer.members(label), self.fit.notes

@@ -47,6 +47,19 @@ def test_a_small_foreign_group_comes_first(source, kind, seed):
     assert kind == "outliers" or first["other_label"] == source
 
 
+def test_a_class_that_is_never_recognised_is_a_finding():
+    model, draw, labels = world()
+    first = audited(model, draw(labels % 3), labels).iloc[0]
+    assert first[["kind", "label", "other_label", "size"]].tolist() == ["mislabelled", 3, 0, 200]
+
+
+def test_separability_does_not_favour_small_classes():
+    rng = np.random.default_rng(0)
+    planted = rng.random((200, 16)) + 3 * np.eye(16)[np.arange(200) % 3]
+    noise = [pcx.spray(rng.random((count, 16))).separability for count in (20, 40, 200)]
+    assert max(noise) < pcx.spray(planted).separability
+
+
 def test_classes_that_share_a_strategy():
     model, draw, labels = world()
     x = draw(np.minimum(labels, 2))

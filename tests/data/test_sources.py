@@ -111,6 +111,7 @@ def test_preprocessing_equals_the_libraries(size):
     own = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     torch.testing.assert_close(preprocessing_of(model)(image), own(image))
     usual = T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize(0.4, 0.2)])
+    assert as_preprocessing(T.Compose([T.ToTensor()]), image).size == size
     assert as_preprocessing(usual, image).size == (32, 32)
     assert as_preprocessing(T.Compose([T.ToTensor(), lambda x: x * 2]), image) is None
 

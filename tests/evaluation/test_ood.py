@@ -126,6 +126,11 @@ def test_pytorch_ood_detectors_give_the_same_by_name_and_as_objects(model, sets)
             ood_benchmark(model, *sets, detectors=[name])
 
 
+def test_detectors_that_differ_in_their_arguments_get_rows_of_their_own(model, sets):
+    results = ood_benchmark(model, *sets, detectors=[("KNN", {"k": 1}), ("KNN", {"k": 9})])
+    assert results.overview()["detector"].tolist() == ["KNN(k=1)", "KNN(k=9)"]
+
+
 def test_each_image_passes_once_and_passes_are_reused(model, sets, tmp_path, monkeypatch):
     def columns(self, batch, target):
         seen.extend(batch.indices)

@@ -3,6 +3,7 @@ import pytest
 import torch
 from matplotlib import pyplot as plt
 from scipy.spatial.distance import mahalanobis
+from torch import nn
 
 import pcx
 from pcx.concepts import ranking
@@ -100,3 +101,17 @@ def test_a_loaded_run_explains_without_its_training_data(run, model, test, tmp_p
     explanation = pcx.PCX.load(tmp_path / "run.h5", model).explain(test[0][0])
     assert repr(explanation) == repr(run.explain(test[0][0]))
     assert explanation.plot().axes
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8, 8), (12, 30), (6,)])
+def test_volumes_signals_and_tables_are_drawn(shape, tmp_path):
+    x, dimensions = torch.randn(30, *shape), len(shape) - 1
+    first = getattr(nn, f"Conv{dimensions}d")(shape[0], 4, 3) if dimensions else nn.Linear(6, 4)
+    model = nn.Sequential(first, nn.ReLU(), nn.Flatten(), nn.Linear(first(x)[0].numel(), 2))
+    run = pcx.PCX(model, n_prototypes=1).fit(x)
+    explanation = run.explain(x[0])
+    assert explanation.heatmaps[None].shape == (shape[1:] or shape)
+    drawn = explanation.plot(references=1).axes[0]
+    assert len(drawn.lines) == {1: 0, 12: 12, 6: 1}[shape[0]]
+    assert len(run.plot.heatmaps(x[0], [1, [2, 3]]).axes) == 3
+    assert "data:image" in run.report(tmp_path / "r.html").read_text()
