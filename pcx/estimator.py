@@ -163,10 +163,7 @@ class PCX(BaseEstimator):
             self.power,
             progress=self.progress,
         )
-        source, extractor = binding.data, binding.ready
-        self._adopt(
-            binding, fit_with_views(fit, binding.store, source, extractor, seed, self.progress)
-        )
+        self._adopt(binding, fit_with_views(fit, binding, seed, self.progress))
         return self
 
     def calibrate(self, data: Any) -> Self:

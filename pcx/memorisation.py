@@ -9,10 +9,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from pcx.binding import Binding
 from pcx.data.batches import NO_LABEL, main_input, map_tensors
-from pcx.data.sources import Indexed, Source
+from pcx.data.sources import Indexed
 from pcx.data.views import are_photos, changed_view
-from pcx.extraction.extractor import Extractor
+from pcx.errors import DataError
 from pcx.progress import progress_bar
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.fitting import Fit, Views
@@ -30,19 +31,27 @@ def may_have_memorised(store: RelevanceStore) -> bool:
     return bool(labelled.any() and (store.labels == store.predictions)[labelled].mean() >= _PERFECT)
 
 
+def _training_photos(binding: Binding) -> Indexed | None:
+    try:
+        if binding.model is None or not binding.has_pictures:
+            return None
+    except DataError:  # a store whose image folder has moved
+        return None
+    return binding.training if are_photos(main_input(binding.training.example(8))) else None
+
+
 def fit_with_views(
     fit: Callable[[Views | None], tuple[Fit, np.ndarray]],
-    store: RelevanceStore,
-    source: Source | None,
-    extractor: Extractor | None,
+    binding: Binding,
     seed: int,
     progress: bool,
 ) -> Fit:
-    """Call `fit`, and calibrate on changed views if a few of them show memorising."""
-    if not (extractor and isinstance(source, Indexed) and may_have_memorised(store)):
+    """Call `fit`, and correct its calibration by changed views where memorising is suspected."""
+    store = binding.store
+    source = _training_photos(binding) if may_have_memorised(store) else None
+    if source is None:
         return fit(None)[0]
-    if not are_photos(main_input(source.example(8))):
-        return fit(None)[0]
+    extractor = binding.extractor(source.example())
     order = np.random.default_rng(seed).permutation(len(store))[:_MOST_VIEWS]
     generator = torch.Generator().manual_seed(seed)
 

@@ -86,7 +86,7 @@ class Strategies:
         The default reference is the training set, by its cross-fitted scores. The largest change
         of share comes first.
         """
-        table = self._usage(reference).join(self._usage(data), how="outer", lsuffix="_reference")
+        table = self._usage(reference).add_suffix("_reference").join(self._usage(data), how="outer")
         counts = ["samples_reference", "share_reference", "samples", "share"]
         table = table.fillna(dict.fromkeys(counts, 0)).reset_index()
         table.insert(

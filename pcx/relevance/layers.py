@@ -60,7 +60,9 @@ class Layers:
     def __init__(self, network: Network, trace: Trace) -> None:
         self._modules, self.calls = network.modules, trace.calls
         self._aliases = dict(network.model.named_modules(remove_duplicate=False))
-        top, bottom = trace.logits.grad_fn, _node(trace.source)
+        # Without a differentiable input, as with an EmbeddingBag, paths end at the first module.
+        ends = map(_node, [trace.source, *trace.recorded.values()])
+        top, bottom = trace.logits.grad_fn, next(filter(None, ends), None)
         reached = graph.below(top) if top else {}
         main_path = graph.on_every_path(top, bottom) if top and bottom else set()
         self._parts: dict[tuple[str, int], list[Site]] = {}

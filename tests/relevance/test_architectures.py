@@ -134,3 +134,10 @@ def test_default_layer_of_vgg16():
     )
     model.classifier = nn.Linear(512 * 49, 3)
     assert ref.extract(model, torch.randn(1, 3, 64, 64)).layers == ["features.28"]
+
+
+def test_a_bag_of_tokens():
+    model = nn.Sequential(nn.EmbeddingBag(50, 8), nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 2))
+    table = pcx.check(ref.without_constants(model), tokens()["input_ids"])
+    assert not table["bypassed"].any()
+    np.testing.assert_allclose(table["share"], 1, atol=1e-3)
