@@ -184,7 +184,7 @@ class Engine:
         signals = torch.autograd.grad(
             trace.logits,
             activations,
-            self.start(trace.logits, selected),
+            self.start((trace.logits * selected).sum(1, keepdim=True), selected),
             retain_graph=True,
             materialize_grads=True,
         )

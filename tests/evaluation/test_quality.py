@@ -87,3 +87,13 @@ def test_the_whole_table(model, train, test):
     assert table.notna().all().all()
     by_score = table.set_index(["composite", "layer"])["sparseness"]
     assert by_score["epsilon", "features"] > by_score["max_activation", "features"]
+
+
+def test_a_shared_target_is_one_output_the_mean_of_the_logits():
+    model, x = ref.small(), torch.randn(4, 3, 6, 6)
+    engine = Engine(model, x, "input_x_gradient")
+    layers = engine.select(["first"])
+    found = engine.concepts(engine.forward(x, layers), layers, torch.arange(3).expand(4, -1))[0]
+    averaged = ref.Net(lambda n, x: n.inner(x).mean(1, keepdim=True), inner=model)
+    relevance = ref.gradient_times_activation(averaged, x, "inner.first")
+    assert ref.l1(found.vectors, ref.shares(relevance * averaged(x)[..., None, None])) < 1e-4
