@@ -60,12 +60,11 @@ def single_prediction(name, model, x):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, models=list(MODELS), rounds=3)
+    options = arguments(__doc__, models=list(MODELS), images=0, rounds=3)
     for name in options.models:
         model = torchvision_model(name)
-        x = photos(
-            options.data / "imagenette/train", {"resnet18": 512, "resnet50": 256}.get(name, 128)
-        )
+        count = options.images or {"resnet18": 512, "resnet50": 256, "vgg16": 128}[name]
+        x = photos(options.data / "imagenette/train", count)
         compare(name, model, x, [MODELS[name][1]], options.rounds)
         if name == "resnet18":
             compare(name, model, x[:256], STAGES, options.rounds)

@@ -104,7 +104,8 @@ class Network:
         dtype: torch.dtype | None,
         intervention: Any,
     ) -> Trace:
-        kernels = None if sites is None else self.kernels  # a survey runs only once
+        once = sites is None or not (sites or to_input)  # a survey or a probe
+        kernels = None if once else self.kernels
         trace, mode = Trace(), Interpreter(self.rules, self.folds, kernels, dtype, to_input)
         inputs = map_tensors(inputs, self._place)
         main = trace.source = main_input(inputs)
