@@ -197,7 +197,8 @@ class PCX(BaseEstimator):
 
     def transform(self, data: Any) -> np.ndarray:
         """Concept vectors `(samples, concepts)` for the predicted classes."""
-        return self.predict(data).relevance
+        self._require_fitted()
+        return predicted_rows(self.binding_, data, self.progress).vectors
 
     def score_samples(self, data: Any) -> np.ndarray:
         """Log-likelihoods under the predicted classes; higher is more normal."""
