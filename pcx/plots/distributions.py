@@ -35,7 +35,16 @@ def plot_map(
     for group, label in enumerate(group_names):
         colour, marker = style.COLOURS[group % 8], _MARKERS[(group + group // 8) % 8]
         x, y = points[groups == group].T
-        ax.scatter(x, y, 14, colour, marker=marker, alpha=0.75, lw=0, label=style.plain(label))
+        ax.scatter(
+            x,
+            y,
+            14,
+            colour,
+            marker=marker,
+            alpha=0.75,
+            lw=0,
+            label=style.plain(style.wrap(label, 28)),
+        )
     if marked is not None:
         ax.scatter(marked[0], marked[1], 220, "white", marker="*", ec="black", label="this input")
     style.legend_beside(ax)
