@@ -62,13 +62,11 @@ def ood(
         composite=composite, classes=classes_for(classes, train), cache=cache,
         device=options.pick_device(device), precision=precision,
     )  # fmt: skip
-    print(results)
     if out is not None:
         write_table(results.table if out.suffix.lower() == ".csv" else results.overview(), out)
-        print(f"Wrote {out}")
     if plots is not None:
         results.save_plots(plots)
-        print(f"Wrote figures to {plots}")
+    options.show(results, out, plots)
 
 
 def evaluate(
@@ -105,7 +103,6 @@ def evaluate(
         classes=classes_for(classes, train), train_samples=train_samples, test_samples=test_samples,
         label_leak=label_leak, device=options.pick_device(device),
     )  # fmt: skip
-    print(table.round(2).to_string(index=False))
     if out is not None:
         write_table(table, out)
-        print(f"Wrote {out}")
+    options.show(table.round(2).to_string(index=False), out)

@@ -67,9 +67,10 @@ def fit(
     if not overwrite:
         _keep_notes(run, out)
     run.save(out)
-    print(f"{run}\nWrote {out}")
+    summary = repr(run)
     if store != out:
         store.unlink()
+    options.show(summary, out)
 
 
 def _keep_notes(run: Any, path: Path) -> None:
@@ -103,13 +104,12 @@ def predict(
     if false_alarm_rate is not None:
         fitted.false_alarm_rate = false_alarm_rate
     result = fitted.predict(images)
-    print(result.headline())
-    strangest = result.to_frame().nlargest(10, "outlier_score")
-    shown = strangest[["file", "class_name", "prototype", "p_value", "is_outlier"]].round(4)
-    print(("The strangest:\n" if len(result) > 10 else "") + shown.to_string(index=False))
     if out is not None:
         result.to_csv(out)
-        print(f"Wrote {out}")
+    strangest = result.to_frame().nlargest(10, "outlier_score")
+    shown = strangest[["file", "class_name", "prototype", "p_value", "is_outlier"]].round(4)
+    lead = "The strangest:\n" if len(result) > 10 else ""
+    options.show(f"{result.headline()}\n{lead}{shown.to_string(index=False)}", out)
 
 
 def layers(

@@ -28,10 +28,9 @@ def explain(
     explanation = options.open_run(run, model, weights, device, data).explain(
         image, label, prototype
     )
-    print(explanation)
     if out is not None:
         explanation.plot().savefig(out, dpi=200)
-        print(f"Wrote {out}")
+    options.show(explanation, out)
 
 
 def audit(
@@ -46,10 +45,9 @@ def audit(
         options.require_output(out, run)
     fitted = PCX.load(run)
     findings = fitted.audit()
-    print(findings)
     if out is not None:
         write_csv(fitted.sample_table(findings), out)
-        print(f"Wrote {out}")
+    options.show(findings, out)
 
 
 def report(

@@ -53,6 +53,11 @@ def require_table(path: Path | None) -> None:
             raise StoreError(f"--out must end in .csv, .md or .tex, which {path} does not.")
 
 
+def show(result: object, *written: Path | None) -> None:
+    """Call this last: printing into a closed pipe, as with `| head`, ends the command."""
+    print(result, *(f"Wrote {path}" for path in written if path is not None), sep="\n")
+
+
 def open_model(
     name: str, weights: Path | None, size: int | None, mean: str | None, std: str | None
 ) -> "nn.Module":
