@@ -65,14 +65,14 @@ class Binding:
             )
         now = {"weights": weights_digest(model), "composite": describe(self.composite)}
         require_match(self.store.fingerprint, now, self.store.path, REFIT)
-        stored = (self.store.fingerprint.get("concepts") or {}).get(self.layer)
+        stored = (self.store.fingerprint["concepts"] or {}).get(self.layer)
         given = self.concept and describe_object(self.concept)
         if stored or not str(given).startswith("ChannelConcept#"):
             require_match({"concept=": stored}, {"concept=": given}, self.store.path, REFIT)
 
     @property
     def concept_axis(self) -> int:
-        return self.store.fingerprint["concept_axes"][self.store.layers.index(self.layer)]
+        return self.store.concept_axis(self.layer)
 
     def extractor(self, example: Inputs) -> Extractor:
         """An extractor like the one that made the stored vectors."""

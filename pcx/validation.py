@@ -28,9 +28,9 @@ class Rows(NamedTuple):
 def predicted_rows(binding: Binding, data: Any, progress: bool) -> Rows:
     if isinstance(data, RelevanceStore):
         keys = ("weights", "composite", "classes", "concepts", "output")
-        own = {key: binding.store.fingerprint.get(key) for key in keys}
+        own = {key: binding.store.fingerprint[key] for key in keys}
         require_match(data.fingerprint, own, data.path, REFIT)
-        axis = data.fingerprint["concept_axes"][data.layers.index(data.layer_name(binding.layer))]
+        axis = data.concept_axis(binding.layer)
         require_match(
             {"concept_axis": axis}, {"concept_axis": binding.concept_axis}, data.path, REFIT
         )

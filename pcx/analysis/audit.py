@@ -3,6 +3,7 @@
 import html
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from pcx.analysis import faults
 from pcx.analysis.faults import Fault, Samples
 from pcx.progress import progress_bar
 from pcx.prototypes.bank import by_class, compress
-from pcx.prototypes.calibration import UNSCORED
+from pcx.prototypes.calibration import UNSCORED, measures_of
 from pcx.prototypes.fitting import Fit
 from pcx.prototypes.members import members_of
 from pcx.store.reader import RelevanceStore
@@ -94,7 +95,7 @@ def _samples(
     as_labelled = bank.scores(labels, match.distance, totals)
     as_predicted = fit.outlier_score[rows]
     held_out = (predictions == label) & (as_predicted < UNSCORED)
-    evidence = (totals - bank.scale.centre[label, 1]) / bank.scale.spread[label, 1]
+    evidence = bank.scale.standardise(labels, measures_of(match.distance, totals))[:, 1]
     strangeness = np.where(held_out, as_predicted, as_labelled)
     samples = Samples(
         label,
@@ -116,8 +117,12 @@ class _Centres:
     """Each class's mean activations. Unlike relevance, they can be compared across classes."""
 
     def __init__(self, store: RelevanceStore, fit: Fit, classes: dict[int, np.ndarray]) -> None:
-        self._store, self._layer, self._labels = store, fit.layer, list(classes)
-        self._centres = np.array([self._centre(rows) for rows in classes.values()])
+        self._store, self._layer, self._classes = store, fit.layer, classes
+
+    @cached_property
+    def _centres(self) -> np.ndarray:
+        """A pass over the store, which only a group of outliers calls for."""
+        return np.array([self._centre(rows) for rows in self._classes.values()])
 
     def _centre(self, rows: np.ndarray) -> np.ndarray:
         return _activations(self._store, self._layer, rows).mean(0)
@@ -127,8 +132,9 @@ class _Centres:
         distances = np.linalg.norm(self._centres - self._centre(rows[fault.members]), axis=1)
         nearest, *others = np.argsort(distances)
         clear = others and distances[nearest] < _CLEARLY_NEARER * distances[others[0]]
-        if clear and self._labels[nearest] != label:
-            return fault._replace(kind=faults.MISLABELLED, other=self._labels[nearest])
+        other = list(self._classes)[nearest]
+        if clear and other != label:
+            return fault._replace(kind=faults.MISLABELLED, other=other)
         return fault
 
 

@@ -116,7 +116,7 @@ def _reused(
 
 
 def require_same_behaviour(store: RelevanceStore, engine: Engine, remedy: str) -> None:
-    stored, now = store.description.get("probe"), engine.probe(store.description["input_shape"])
+    stored, now = store.description["probe"], engine.probe(store.description["input_shape"])
     if stored and now and not np.allclose(now, stored, atol=1e-2 * np.abs(stored).max()):
         raise MismatchError(
             f"{store.path} was made with the same weights in a model that computes something "

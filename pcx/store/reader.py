@@ -150,6 +150,9 @@ class RelevanceStore:
                                 + (f", not {layer!r}." if layer else "."))  # fmt: skip
         return str(layer)
 
+    def concept_axis(self, layer: str | None) -> int:
+        return self.fingerprint["concept_axes"][self.layers.index(self.layer_name(layer))]
+
     def column(self, layer: str | None, name: str, rows: Rows = None) -> np.ndarray:
         return self._read(f"{layer_group(self.layer_name(layer))}/{name}", rows)
 
