@@ -60,7 +60,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("demo", "evaluation"):
+    if name in ("casebased", "demo", "evaluation"):
         return import_module(f"pcx.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'pcx' has no attribute {name!r}")

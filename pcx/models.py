@@ -23,16 +23,23 @@ _FORMS = (
 )
 
 
-def load_model(name: str, weights: str | Path | None = None) -> nn.Module:
+def load_model(
+    name: str, weights: str | Path | None = None, *, pretrained: bool = True
+) -> nn.Module:
     """A classifier in eval mode that knows its preprocessing.
 
     `name` is `timm/NAME`, a torchvision name, a Hugging Face `OWNER/NAME`, or
     `FILE.py:FUNCTION`, which runs that file. `weights` is a state dict (`.pt` or
-    `.safetensors`) to use in place of the pretrained weights.
+    `.safetensors`) to use in place of the pretrained weights. Without either, the weights of a
+    timm or torchvision model are random.
     """
     state = None if weights is None else _read_weights(Path(weights))
     file, _, function = name.rpartition(":")
-    model = _from_file(Path(file), function) if file.endswith(".py") else _from_hub(name, state)
+    model = (
+        _from_file(Path(file), function)
+        if file.endswith(".py")
+        else _from_hub(name, state, pretrained and state is None)
+    )
     if state is not None:
         try:
             model.load_state_dict(state)
@@ -49,7 +56,7 @@ def is_hub_name(name: object) -> bool:
     return isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
 
 
-def _from_hub(name: str, state: Mapping[str, Tensor] | None) -> nn.Module:
+def _from_hub(name: str, state: Mapping[str, Tensor] | None, download: bool) -> nn.Module:
     if not is_hub_name(name) or name.endswith(".py"):
         raise ModelError(f"{name!r} does not name a model. {_FORMS}")
     owner, _, short = name.rpartition("/")
@@ -60,12 +67,12 @@ def _from_hub(name: str, state: Mapping[str, Tensor] | None) -> nn.Module:
         if owner == "timm":
             import timm.data
 
-            model: Any = timm.create_model(short, pretrained=state is None, **classes)  # type: ignore[arg-type]
-            if state is None and (subset := timm.data.infer_imagenet_subset(model)):
+            model: Any = timm.create_model(short, pretrained=download, **classes)  # type: ignore[arg-type]
+            if download and (subset := timm.data.infer_imagenet_subset(model)):
                 descriptions = timm.data.ImageNetInfo(subset).label_descriptions()
                 model.class_names = [text.split(",")[0] for text in descriptions]
         elif owner in ("", "torchvision"):
-            model = _from_torchvision(short, classes)
+            model = _from_torchvision(short, classes, download)
         else:
             model = _from_hugging_face(name, classes)
     except ModelError:
@@ -80,12 +87,12 @@ def _from_hub(name: str, state: Mapping[str, Tensor] | None) -> nn.Module:
     return model
 
 
-def _from_torchvision(name: str, classes: dict[str, int]) -> nn.Module:
+def _from_torchvision(name: str, classes: dict[str, int], download: bool) -> nn.Module:
     from torchvision import models
 
     default = models.get_model_weights(name).DEFAULT
-    model = models.get_model(name, weights=None if classes else default, **classes)
-    if not classes:
+    model = models.get_model(name, weights=default if download else None, **classes)
+    if download:
         model.class_names = default.meta["categories"]
     own = default.transforms()
     model.preprocessing = Preprocessing(

@@ -1,7 +1,8 @@
 """Commands that look into a run."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,8 +10,15 @@ from pcx.cli import options
 from pcx.errors import PCXError
 
 
+def _refuse_for_checkpoints(**given: Any) -> None:
+    if names := [name for name, value in given.items() if value is not None]:
+        raise PCXError(
+            f"--{names[0]} is for runs of `pcx fit`, not for a checkpoint. Leave it out."
+        )
+
+
 def explain(
-    run: options.Run,
+    run: options.RunOrCheckpoint,
     image: Annotated[Path, Argument(help="An image file.", exists=True, dir_okay=False)],
     out: Annotated[Path | None, Option(help="A figure file: .png, .pdf or .svg.")] = None,
     label: Annotated[str | None, Option(help="Compare with this class, not the predicted.")] = None,
@@ -18,18 +26,27 @@ def explain(
     model: options.RunModel = None,
     weights: options.Weights = None,
     data: options.Moved = None,
+    localisation: options.Localisation = "upsampling",
+    view: Annotated[str, Option(help="For such a model: box, crop or heatmap.")] = "box",
     device: options.Device = None,
 ) -> None:
-    """Show how one image differs from its prototype, concept by concept."""
+    """Show how one image compares with the prototypes."""
     if out is not None:
         options.require_output(out, run, image)
         if out.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
             raise PCXError(f"--out must end in .png, .pdf, .svg or .jpg, which {out} does not.")
-    explanation = options.open_run(run, model, weights, device, data).explain(
-        image, label, prototype
-    )
+    if options.is_checkpoint(run):
+        _refuse_for_checkpoints(model=model, weights=weights, prototype=prototype)
+        case_based = options.open_checkpoint(run, data, device)
+        explanation: Any = case_based.explain(image, label, localisation=localisation)
+        figure = partial(explanation.plot, view)
+    else:
+        explanation = options.open_run(run, model, weights, device, data).explain(
+            image, label, prototype
+        )
+        figure = explanation.plot
     if out is not None:
-        explanation.plot().savefig(out, dpi=200)
+        figure().savefig(out, dpi=200)
     options.show(explanation, out)
 
 
@@ -51,14 +68,19 @@ def audit(
 
 
 def report(
-    run: options.Run,
+    run: options.RunOrCheckpoint,
     out: Annotated[Path, Option(help="An .html file, or a folder.")] = Path("report.html"),
     model: options.RunModel = None,
     weights: options.Weights = None,
     data: options.Moved = None,
+    localisation: options.Localisation = "upsampling",
     device: options.Device = None,
 ) -> None:
     """Write an HTML report on what the model has learned, suspicious things first."""
+    if options.is_checkpoint(run):
+        _refuse_for_checkpoints(model=model, weights=weights)
+        print(f"Wrote {options.open_checkpoint(run, data, device).report(out, localisation)}")
+        return
     fitted = options.open_run(run, model, weights, device, data, needs_model=False)
     if fitted.model is None:
         print("Without --model, the report has no heatmaps and does not crop reference samples.")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from pcx import __version__
-from pcx.cli import evaluate, fit, inspect
+from pcx.cli import evaluate, fit, inspect, train
 from pcx.errors import PCXError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     inspect.report,
     inspect.mark,
     fit.layers,
+    train.train,
     evaluate.ood,
     evaluate.evaluate,
 ):

@@ -10,15 +10,25 @@ from pcx.errors import DataError, ModelError, StoreError
 if TYPE_CHECKING:
     from torch import nn
 
+    from pcx.casebased import CaseBasedModel
     from pcx.estimator import PCX
 
-_MODEL_HELP = "timm/NAME, a torchvision name, a Hugging Face OWNER/NAME, or FILE.py:FUNCTION."
+_MODEL_HELP = (
+    "timm/NAME, a torchvision name, a Hugging Face OWNER/NAME, FILE.py:FUNCTION, or the "
+    "checkpoint of a model with built-in prototypes."
+)
 
 Run = Annotated[Path, Argument(help="A run file from `pcx fit`.", show_default=False)]
+RunOrCheckpoint = Annotated[
+    Path, Argument(help="A run file, or a model with built-in prototypes.", show_default=False)
+]
+Localisation = Annotated[
+    str, Option(help="For built-in prototypes: upsampling, backprop, smoothgrad, prp or random.")
+]
 Model = Annotated[str, Option(help=_MODEL_HELP, show_default=False)]
 RunModel = Annotated[str | None, Option(help=f"{_MODEL_HELP} By default the run's hub model.")]
 Weights = Annotated[Path | None, Option(help="A state dict (.pt or .safetensors) for the model.")]
-Moved = Annotated[Path | None, Option(help="The training images, if they have moved.")]
+Moved = Annotated[Path | None, Option(help="The training images, if moved or not known.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. By default the fastest there is.")]
 Composite = Annotated[str, Option(help="The concept score, such as epsilon_plus_flat.")]
 Layer = Annotated[str | None, Option(help="By default the last feature map.")]
@@ -58,6 +68,30 @@ def show(result: object, *written: Path | None) -> None:
     print(result, *(f"Wrote {path}" for path in written if path is not None), sep="\n")
 
 
+def is_checkpoint(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (".safetensors", ".pth", ".pt", ".pkl", ".yml")
+
+
+def open_checkpoint(path: Path, data: Path | None, device: str | None) -> "CaseBasedModel":
+    from pcx.casebased import load_checkpoint
+    from pcx.data.layouts import open_split
+
+    model = load_checkpoint(path).to(pick_device(device))
+    if model.preprocessing is None:
+        raise ModelError(f"{path} does not say how to preprocess images. Use it from Python.")
+    return model.find_sources(open_split(data, "train", model.preprocessing)) if data else model
+
+
+def _load(name: str, weights: Path | None) -> "nn.Module":
+    from pcx.models import load_model
+
+    if weights is None and Path(name).exists() and is_checkpoint(Path(name)):
+        from pcx.casebased import load_checkpoint
+
+        return load_checkpoint(name)
+    return load_model(name, weights)
+
+
 def open_model(
     name: str, weights: Path | None, size: int | None, mean: str | None, std: str | None
 ) -> "nn.Module":
@@ -65,9 +99,8 @@ def open_model(
     from dataclasses import replace
 
     from pcx.data.preprocessing import Preprocessing, preprocessing_of
-    from pcx.models import load_model
 
-    model: Any = load_model(name, weights)
+    model: Any = _load(name, weights)
     own = preprocessing_of(model)
     if own is None and not (size and mean and std):
         raise ModelError(
@@ -95,7 +128,7 @@ def open_run(
 ) -> "PCX":
     """A run with its model. The file itself can only name a model of a hub, never code."""
     from pcx.estimator import PCX
-    from pcx.models import is_hub_name, load_model
+    from pcx.models import is_hub_name
     from pcx.store.runs import read_settings
 
     name = model or read_settings(path)["model_name"]
@@ -106,4 +139,4 @@ def open_run(
             f"{path} was not made with a model of a hub. Name the model with "
             "--model (such as FILE.py:FUNCTION) and --weights."
         )
-    return PCX.load(path, load_model(name, weights), data, device=pick_device(device))
+    return PCX.load(path, _load(name, weights), data, device=pick_device(device))

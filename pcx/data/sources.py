@@ -18,7 +18,7 @@ from torch.utils import data as torchdata
 
 from pcx.data import images
 from pcx.data.batches import Batch, Inputs, main_input, split_batch, take
-from pcx.data.preprocessing import as_preprocessing, normalisation_of
+from pcx.data.preprocessing import Preprocessing, as_preprocessing, normalisation_of
 from pcx.errors import DataError
 
 _EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
@@ -67,6 +67,11 @@ class Source:
         """The mean and deviation by which images were normalised, where that is known."""
         return normalisation_of(self.transform)
 
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How image files become samples, if a file can hold that."""
+        return self.file_transform if isinstance(self.file_transform, Preprocessing) else None
+
     def batch_size(self, device: torch.device) -> int:
         """On a CPU, few enough samples for the feature maps to stay in the cache."""
         x = main_input(self.example())
@@ -76,6 +81,8 @@ class Source:
 
 class Indexed(Source):
     """A data set whose samples can be read by index."""
+
+    samples: list[tuple[str, int]] | None = None  # each one's file and label, where known
 
     def __init__(
         self,
@@ -100,8 +107,8 @@ class Indexed(Source):
         # Only these two are known to give nothing but the transformed file and its label.
         plain = type(inner).__name__ in ("ImageFiles", "ImageFolder")
         if plain and getattr(inner, "target_transform", None) is None:
-            self._samples = [inner.samples[i] for i in positions]
-            self.files = [str(file) for file, _ in self._samples]
+            self.samples = [inner.samples[i] for i in positions]
+            self.files = [str(file) for file, _ in self.samples]
             self.root = inner.root and str(inner.root)
 
     def restricted(self, indices: np.ndarray) -> "Indexed":
@@ -169,12 +176,20 @@ class Indexed(Source):
         return self.batches_of(self.indices[start:], device)
 
     def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
-        size, workers = self.batch_size(device), 0
-        if self.loader is not None:
-            size, workers = min(size, self.loader.batch_size or size), self.loader.num_workers
-        elif self.files and device.type != "cpu" and len(indices) > 4 * size:
-            workers = min(8, os.cpu_count() or 1)  # on a CPU they would only compete for cores
+        size = self.batch_size(device)
+        size = min(size, getattr(self.loader, "batch_size", None) or size)
         groups = [indices[i : i + size] for i in range(0, len(indices), size)]
+        return self.load_groups(groups, device, torch.Generator())  # spares the caller's generator
+
+    def load_groups(
+        self, groups: list[np.ndarray], device: torch.device, seeds: torch.Generator
+    ) -> Iterator[Batch]:
+        """A batch for each group of indices. `seeds` seeds any worker processes."""
+        workers = 0
+        if self.loader is not None:
+            workers = self.loader.num_workers
+        elif self.files and device.type != "cpu" and len(groups) > 4:
+            workers = min(8, os.cpu_count() or 1)  # on a CPU they would only compete for cores
         if not workers:
             yield from map(self.load, groups)
             return
@@ -184,7 +199,7 @@ class Indexed(Source):
             collate_fn=self._collate,
             num_workers=workers,
             pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # leaves the caller's random state alone
+            generator=seeds,
             worker_init_fn=getattr(self.loader, "worker_init_fn", None),
             multiprocessing_context=getattr(self.loader, "multiprocessing_context", None),
         )
@@ -195,7 +210,8 @@ class Indexed(Source):
         return self.file_checksums(batch.indices) if self.files else super().checksums(batch)
 
     def file_checksums(self, indices: np.ndarray) -> np.ndarray:
-        samples = [self._samples[index] for index in indices]
+        assert self.samples is not None
+        samples = [self.samples[index] for index in indices]
         contents = (Path(file).read_bytes() for file, _ in samples)
         return _checksums(contents, indices, [label for _, label in samples])
 

@@ -1,4 +1,4 @@
-"""Changed views of photographs, which stand in for photographs that a network has not seen."""
+"""Changed views of images: for training, and to stand in for images a network has not seen."""
 
 import math
 
@@ -18,10 +18,28 @@ def are_photos(x: Tensor) -> bool:
 def changed_view(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     """Mirrored, and at strength 1 shrunk by 1.4, turned by 15 degrees and shifted by 7.5 %."""
     turn, *shift = (torch.randint(2, (3, len(x)), generator=generator) * 2.0 - 1) * strength
-    zoom, angle = 1.4**strength, turn * math.radians(15)
+    return _warped(x, torch.tensor(1.4**strength), turn, shift, mirror=-1)
+
+
+def random_view(x: Tensor, strength: float) -> Tensor:
+    """At strength 1: enlarged by up to 1.4, turned by up to 15 degrees, shifted by up to 7.5 %."""
+    zoom, turn, *shift = (torch.rand(4, len(x)) * 2 - 1) * strength
+    return _warped(x, 1.4 ** -zoom.abs(), turn, shift, mirror=1)
+
+
+def random_colours(x: Tensor) -> Tensor:
+    """Other contrast, saturation and brightness, whatever the normalisation."""
+    contrast, saturation, brightness = (torch.rand(3, len(x), 1, 1, 1).to(x.device) - 0.5) * 0.8
+    spread, mean = torch.std_mean(x, (1, 2, 3), keepdim=True)
+    colour = x - x.mean(1, keepdim=True)
+    return x + contrast * (x - mean) + saturation * colour + brightness * spread
+
+
+def _warped(x: Tensor, zoom: Tensor, turn: Tensor, shift: list[Tensor], mirror: int) -> Tensor:
+    angle = turn * math.radians(15)
     cos, sin = zoom * angle.cos(), zoom * angle.sin()
-    matrix = torch.stack([-cos, -sin, 0.15 * shift[0], -sin, cos, 0.15 * shift[1]], 1)
-    grid = functional.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False)
-    return functional.grid_sample(
-        x.float(), grid.to(x.device), padding_mode="reflection", align_corners=False
+    matrix = torch.stack(
+        [mirror * cos, -sin, 0.15 * shift[0], mirror * sin, cos, 0.15 * shift[1]], 1
     )
+    grid = functional.affine_grid(matrix.view(-1, 2, 3).to(x.device), list(x.shape), False)
+    return functional.grid_sample(x.float(), grid, padding_mode="reflection", align_corners=False)

@@ -183,7 +183,7 @@ def _fingerprint(extractor: Extractor, source: Source, target: Target) -> dict[s
 
 
 def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
-    plain, normalisation = source.file_transform, source.normalisation
+    plain, normalisation = source.preprocessing, source.normalisation
     shape = list(main_input(source.example()).shape[1:])
     display = Display.estimated(main_input(source.example(1 if normalisation else 32)))
     return {
@@ -193,7 +193,7 @@ def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
         "probe": extractor.engine.probe(shape),
         "input_shape": shape,
         "normalisation": normalisation,
-        "preprocessing": asdict(plain) if isinstance(plain, preprocessing.Preprocessing) else None,
+        "preprocessing": plain and asdict(plain),
         "random": source.is_random,
         "root": _root(source),
     }

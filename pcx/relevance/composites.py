@@ -19,6 +19,7 @@ from zennit.layer import Sum
 from pcx.errors import ModelError
 from pcx.relevance.gamma import SignedGamma, SignedGammaComposite
 from pcx.relevance.operations import MODULE_RULES
+from pcx.relevance.prp import PositiveShares
 
 COMPOSITES = ChainMap({"signed_gamma": SignedGammaComposite}, ZENNIT_COMPOSITES)
 ACTIVATION_SCORES = ("max_activation", "mean_activation")
@@ -38,6 +39,7 @@ SITES: dict[str, nn.Module] = {
 WEIGHTED = frozenset(SITES) - {"batch_norm", "relu"}
 _PROPORTIONAL = (
     SignedGamma,
+    PositiveShares,
     stock.Epsilon,
     stock.ZPlus,
     stock.Gamma,

@@ -52,6 +52,9 @@ class Engine:
         with own_torch_state(self.device):
             self.network = Network(private, composite, output)
             self.composite = self.network.rules.name
+            # A model with built-in prototypes brings its own rules, and names its concepts.
+            prepare = getattr(private, "prepare_for_relevance", None)
+            declared = prepare and prepare(self.network.rules.is_lrp)
             # Two samples tell the batch axis from an axis of length one.
             pair = map_tensors(example, lambda x: x[[0, -1]] if x.ndim else x)
             expected = self._run_as_written(pair)
@@ -62,7 +65,7 @@ class Engine:
                 self.network.may_split_aliases = False
                 trace = self.network.forward(pair, None, to_input=True)
                 self._require_same_logits(trace, expected)
-            self.layers = Layers(self.network, trace)
+            self.layers = Layers(self.network, trace, declared)
             self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
         self._expected = pair, expected

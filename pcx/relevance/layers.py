@@ -57,7 +57,8 @@ class Layer:
 class Layers:
     """Every module output of one recorded pass, in running order."""
 
-    def __init__(self, network: Network, trace: Trace) -> None:
+    def __init__(self, network: Network, trace: Trace, declared: str | None = None) -> None:
+        self._declared = declared
         self._modules, self.calls = network.modules, trace.calls
         self._aliases = dict(network.model.named_modules(remove_duplicate=False))
         # Without a differentiable input, as with an EmbeddingBag, paths end at the first module.
@@ -95,6 +96,8 @@ class Layers:
         Of several modules that return it, the outermost is named. Trailing modules without
         weights (activation, pooling) are left out, which gives `features.28` for VGG-16.
         """
+        if self._declared is not None:
+            return self.all[self._site(self._declared)]
         hidden = [layer for layer in self.usable() if layer.site in self._hidden]
         if not hidden:
             raise ModelError(

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,6 +73,19 @@ class Network:
         """What the model returns as written, with no folding and no rule."""
         with torch.no_grad():
             return call_model(self.model, map_tensors(inputs, partial(self._place, fast=False)))
+
+    def infer(self, inputs: Inputs) -> Any:
+        """What the model returns, with BatchNorm folded, and no rule and no gradient."""
+        while True:
+            placed = map_tensors(inputs, self._place)
+            assign(main_input(placed), Role(axis=1))
+            # A pass that only proposes folds is done again, so that every call rounds alike.
+            with suppress(FoldsChanged), torch.no_grad():
+                with Interpreter(self.rules, self.folds, self.kernels, None, False):
+                    output = call_model(self.model, placed)
+                if not self.folds.finish_pass():
+                    return assign(output, None) if isinstance(output, Tensor) else output
+            self.kernels.clear()
 
     def forward(
         self,

@@ -14,7 +14,7 @@ from pcx.relevance.operations import Call
 from pcx.relevance.redirect import Pullback, nonzero, pass_relevance, redirect
 
 # Their rules are known to be linear in the relevance, element by element.
-_LINEARISABLE = ("zennit.rules", "pcx.relevance.gamma")
+_LINEARISABLE = ("zennit.rules", "pcx.relevance.gamma", "pcx.relevance.prp")
 
 
 class CallModule(nn.Module):

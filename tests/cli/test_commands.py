@@ -156,3 +156,23 @@ def test_ood_and_evaluate(command, own_model, folder, tmp_path):
     assert "no such folder" in command("ood", *data, "--ood", "nowhere", fails=True)
     command("evaluate", *data, "--composite", "epsilon", "--test-samples", 8, "--out", "t.md")
     assert "faithfulness" in (tmp_path / "t.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:All prototypes")
+def test_train_then_explain_report_and_fit(command, folder, tmp_path):
+    (tmp_path / "net.yaml").write_text(
+        "model: {type: protopnet, prototypes_per_class: 2}\n"
+        "backbone: {network: timm/test_resnet, layer: layer2, pretrained: false}\n"
+        "data: {path: images, size: 32}\n"
+        "training: {warm_up_epochs: 0, joint_epochs: 3, backbone_rate: 1e-2, batch_size: 20}\n"
+    )
+    image = next(folder.rglob("*.png"))
+    assert "10 classes" in command("train", "net.yaml")
+    words = "--localisation", "prp", "--view", "heatmap", "--out", "why.png"
+    assert "points" in command("explain", "runs/net", image, *words)
+    command("report", "runs/net")
+    assert "Prototype 0" in (tmp_path / "report.html").read_text()
+    assert "PCX at scores" in command(
+        "fit", "--model", "runs/net", "--data", folder, "--unlabelled"
+    )
+    assert "concept" in command("explain", "run.h5", image, "--model", "runs/net")

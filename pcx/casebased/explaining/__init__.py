@@ -1,0 +1,1 @@
+"""Local and global explanations of a model with built-in prototypes."""

@@ -1,0 +1,95 @@
+"""All of a model's prototypes, with their source patches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pcx.casebased.explaining.localise import localise
+from pcx.casebased.model import CaseBasedModel
+from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches
+from pcx.casebased.parts.tree import TreeHead
+from pcx.errors import DataError
+from pcx.progress import progress_bar
+from pcx.relevance.inference import remembered
+
+
+def require_sources(model: CaseBasedModel) -> SourcePatches:
+    if model.sources is None:
+        raise DataError(
+            "This model does not know its prototypes' source patches. Train it to the end, or "
+            "give its training images: load_checkpoint(path, data), or --data."
+        )
+    return model.sources
+
+
+def prototype_table(model: CaseBasedModel) -> pd.DataFrame:
+    members = model.members.cpu().numpy()
+    table = pd.DataFrame({"labels": [np.flatnonzero(row).tolist() for row in members]})
+    if sources := model.sources:
+        for name in ("index", "label", "cell"):
+            table[f"source_{name}"] = getattr(sources, name).numpy()
+    return table[members.any(1)].rename_axis("prototype")
+
+
+def prototypes_of(model: CaseBasedModel, label: int) -> list[int]:
+    """A class's prototypes, the weightiest first."""
+    ids = model.members[:, label].nonzero()[:, 0]
+    if not isinstance(model.head, TreeHead):
+        ids = ids[model.head.weights()[label, ids].argsort(descending=True, stable=True)]
+    return ids.tolist()
+
+
+def source_pictures(
+    model: CaseBasedModel, ids: Sequence[int], localisation: str, view: str
+) -> list[np.ndarray | None]:
+    """Each prototype's source image with its patch marked, or None if it has none."""
+    from pcx.plots.patches import marked
+
+    sources = require_sources(model)
+    known: dict[int, np.ndarray] = remembered(model, (sources, localisation), dict)
+    missing = torch.tensor([j for j in dict.fromkeys(ids) if j not in known], dtype=torch.long)
+    for some in progress_bar("Locating patches", True, missing.split(8) if len(missing) else []):
+        own = some[:, None], sources.cell[some, None]
+        maps = localise(model, sources.inputs(some), *own, localisation)
+        known.update(zip(some.tolist(), maps[:, 0].half().numpy(), strict=True))
+    return [
+        marked(sources.display(sources.inputs(j)), known[j].astype(np.float32), view)
+        if sources.index[j] != NO_SOURCE
+        else None
+        for j in ids
+    ]
+
+
+class Node(NamedTuple):
+    """A branch with its absent and present child, or a leaf."""
+
+    leaves: np.ndarray  # all that lie below it
+    prototype: int | None
+    children: Sequence[Any]
+
+
+def nested(head: TreeHead, depth: int | None = None) -> Node:
+    """The tree for drawing. Below `depth`, a node stands for its whole subtree."""
+    paths = head.paths.cpu().numpy()
+
+    def node(leaves: np.ndarray, level: int) -> Node:
+        if len(leaves) == 1 or level == depth:
+            return Node(leaves, None, [])
+        edges = paths[leaves, level]
+        sides = [node(leaves[edges % 2 == present], level + 1) for present in (0, 1)]
+        return Node(leaves, int(edges[0] // 2), sides)
+
+    return node(np.arange(len(paths)), 0)
+
+
+def leaf_text(model: CaseBasedModel, node: Node) -> str:
+    chances, labels = model.head.leaves[node.leaves].softmax(1).max(1)
+    if len(node.leaves) == 1:
+        return f"{model.class_names[labels[0]]} ({chances[0]:.0%})"
+    names = [model.class_names[label] for label in labels.unique()]
+    return f"{len(node.leaves)} leaves: " + (
+        ", ".join(names) if len(names) < 3 else f"{len(names)} classes"
+    )

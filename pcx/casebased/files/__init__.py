@@ -1,0 +1,1 @@
+"""Checkpoints and configs: those of pcx, of CaBRNet and of the original authors."""

@@ -1,0 +1,1 @@
+"""The six models, each with its losses and its published recipe."""

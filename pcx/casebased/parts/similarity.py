@@ -1,0 +1,159 @@
+"""How closely each position of a feature map resembles each prototype."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pcx.relevance.redirect import nonzero, redirect
+
+Activation = Literal["log", "linear", "exp"]
+Rounding = Literal["cdist", "protopnet", "prototree"]
+
+
+class Similarity(nn.Module):
+    """A distance, and a falling function of it. A `cell` is a flat position in the map."""
+
+    prototypes: nn.Parameter  # (prototypes, channels)
+
+    def __init__(
+        self, prototypes: Tensor, activation: Activation = "linear", epsilon: float = 1e-4
+    ) -> None:
+        super().__init__()
+        self.prototypes = nn.Parameter(prototypes)
+        self.activation, self.epsilon = activation, epsilon
+
+    def distances(self, z: Tensor) -> Tensor:
+        """`(samples, prototypes, height, width)`"""
+        raise NotImplementedError
+
+    def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Of `vectors` `(..., ids, channels)`, each to its own prototype."""
+        raise NotImplementedError
+
+    def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """How each pair's relevance is divided among the channels."""
+        products = vectors * self.prototypes[ids]
+        return products / nonzero(products.sum(-1, keepdim=True))
+
+    def activate(self, distances: Tensor) -> Tensor:
+        if self.activation == "log":
+            distances = distances.relu()
+            return torch.log((distances + 1) / (distances + self.epsilon))
+        if self.activation == "exp":
+            return torch.exp(-torch.sqrt(distances.abs() + self.epsilon))
+        return -distances
+
+    def maps(self, z: Tensor) -> Tensor:
+        return self.activate(self.distances(z))
+
+    def nearest(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Each prototype's least distance and its cell, both `(samples, prototypes)`."""
+        least, cells = self.distances(z).flatten(2).min(2)
+        return least, cells
+
+    def with_relevance(self, z: Tensor, scores: Tensor) -> Tensor:
+        """`scores`, whose relevance goes to the nearest cells as in PRP."""
+
+        def pullback(signal: Tensor) -> Tensor:
+            constant, relevance = z.detach().float(), signal * scores.detach()
+            ids = relevance.any(0).nonzero()[:, 0]
+            cells = self.distances(constant).flatten(2).argmin(2)[:, ids]
+            parts = self.shares(vectors_at(constant, cells), ids) * relevance[:, ids, None]
+            return (placed(parts, cells, constant) / nonzero(constant)).to(z.dtype)
+
+        return redirect(z, scores, pullback)
+
+    def keep(self, ids: Tensor) -> None:
+        self.prototypes = nn.Parameter(self.prototypes.detach()[ids])
+
+
+class Euclidean(Similarity):
+    """Squared distances.
+
+    Expanding the square cancels most digits near a prototype, which is where the activation is
+    steepest. So the least distances are computed again directly. `rounding` instead repeats the
+    arithmetic of another tool, for a model that must give that tool's outputs.
+    """
+
+    rounding: Rounding | None = None
+
+    def distances(self, z: Tensor) -> Tensor:
+        if self.rounding == "cdist":
+            distances = torch.cdist(z.flatten(2).mT, self.prototypes) ** 2
+            return distances.mT.unflatten(2, z.shape[2:])
+        kernels = self.prototypes[..., None, None]
+        sizes = kernels.square().sum((1, 2, 3))
+        if self.rounding is None:
+            return functional.conv2d(z, -2 * kernels, sizes) + z.square().sum(1, keepdim=True)
+        own, products = functional.conv2d(z**2, torch.ones_like(kernels)), torch.conv2d(z, kernels)
+        if self.rounding == "protopnet":
+            return own + (sizes[:, None, None] - 2 * products)
+        return own + sizes[:, None, None] - 2 * products
+
+    def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        return (vectors - self.prototypes[ids]).square().sum(-1)
+
+    def nearest(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        least, cells = super().nearest(z)
+        if not (self.training or self.rounding):
+            least = self.pair_distances(vectors_at(z, cells), slice(None))
+        return least, cells
+
+    def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        closeness = 1 / ((vectors - self.prototypes[ids]).square() + 1e-12)
+        return closeness / closeness.sum(-1, keepdim=True)
+
+
+class Projection(Similarity):
+    """Minus the scalar product."""
+
+    def distances(self, z: Tensor) -> Tensor:
+        return functional.conv2d(z, -self.prototypes[..., None, None])
+
+    def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        return -(vectors * self.prototypes[ids]).sum(-1)
+
+
+class Cosine(Similarity):
+    """One minus the cosine."""
+
+    def distances(self, z: Tensor) -> Tensor:
+        lengths = z.norm(dim=1, keepdim=True) * self.prototypes.norm(dim=1)[:, None, None]
+        return 1 - torch.conv2d(z, self.prototypes[..., None, None]) / (lengths + self.epsilon)
+
+    def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        return 1 - functional.cosine_similarity(vectors, self.prototypes[ids], -1, self.epsilon)
+
+    def activate(self, distances: Tensor) -> Tensor:
+        return 1 - distances
+
+
+class ChannelShare(Similarity):
+    """Each channel is a prototype, and scores its softmax over the channels."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(torch.empty(channels, 0))
+
+    def distances(self, z: Tensor) -> Tensor:
+        return -z.softmax(1)
+
+    def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        return -(vectors.softmax(-1) * self.shares(vectors, ids)).sum(-1)
+
+    def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        channels = torch.arange(vectors.shape[-1], device=vectors.device)
+        return (channels[ids, None] == channels).to(vectors.dtype).expand_as(vectors)
+
+
+def vectors_at(z: Tensor, cells: Tensor) -> Tensor:
+    """The feature vectors `(samples, k, channels)` at `cells` `(samples, k)`."""
+    return z.flatten(2).mT[torch.arange(len(z), device=z.device)[:, None], cells]
+
+
+def placed(vectors: Tensor, cells: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `vectors_at`: zeros, with the vectors added at their cells."""
+    flat = vectors.new_zeros(len(like), like[0, 0].numel(), like.shape[1])
+    flat.scatter_add_(1, cells[..., None].expand_as(vectors), vectors)
+    return flat.mT.unflatten(2, like.shape[2:])

@@ -1,0 +1,43 @@
+"""Maps that say where in an image something is. The last two axes are height and width."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def unit_range(maps: Tensor) -> Tensor:
+    """Each map scaled to 0 to 1. A constant map becomes zero."""
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    return maps / maps.amax((-2, -1), keepdim=True).clamp_min(torch.finfo(maps.dtype).tiny)
+
+
+def resized(maps: Tensor, size: Sequence[int], mode: str = "bicubic") -> Tensor:
+    if tuple(maps.shape[-2:]) == tuple(size):
+        return maps
+    flat = functional.interpolate(maps.reshape(-1, 1, *maps.shape[-2:]), tuple(size), mode=mode)
+    return flat.view(*maps.shape[:-2], *size)
+
+
+def blurred(maps: Tensor, sigma: float) -> Tensor:
+    """SciPy's Gaussian filter, as two matrix products."""
+    from scipy.ndimage import gaussian_filter1d
+
+    down, across = (
+        torch.from_numpy(gaussian_filter1d(np.eye(side), sigma, axis=0)).to(maps)
+        for side in maps.shape[-2:]
+    )
+    return down @ maps @ across.T
+
+
+def box_around(mask: np.ndarray) -> tuple[slice, slice]:
+    """The rows and columns that enclose a mask. An empty mask gives the whole image."""
+    rows, columns = (np.flatnonzero(mask.any(axis) | ~mask.any()) for axis in (1, 0))
+    return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+
+
+def top_box(heat: np.ndarray, share: float = 0.05) -> tuple[slice, slice]:
+    """The box around this share of the largest values."""
+    return box_around(heat >= np.quantile(heat, 1 - share))
