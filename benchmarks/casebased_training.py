@@ -5,6 +5,7 @@ Both get the same images in memory, the same schedule and the same augmentation 
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -89,21 +90,25 @@ def by_cabrnet(name, train, weights, seed, folder):
     return lambda x: model(x)[0], seconds
 
 
-def by_pcx(name, train, weights, seed, folder):
+def by_pcx(name, train, weights, seed, folder, **more):
     torch.manual_seed(seed)
     backbone = pcx.casebased.Backbone("timm/resnet18.tv_in1k", preprocessing=pcx.Preprocessing())
     head, recipe = ({"depth": DEPTH}, PROTOTREE) if name == "ProtoTree" else ({}, PROTOPNET)
     model = getattr(pcx.casebased, name)(backbone, 20, **head)
     start = time.perf_counter()
-    model.fit(train, **recipe, batch_size=BATCH, passes=1, augment="mirror", random_state=seed)
+    model.fit(
+        train, **recipe, **more, batch_size=BATCH, passes=1, augment="mirror", random_state=seed
+    )
     seconds = time.perf_counter() - start
     model.save(folder)
     return model, seconds
 
 
+TOOLS = {"cabrnet": by_cabrnet, "pcx": by_pcx, "pcx-random": partial(by_pcx, start="random")}
+
 if __name__ == "__main__":
     options = arguments(
-        __doc__, seeds=[0, 1, 2], models=["ProtoPNet", "ProtoTree"], tools=["cabrnet", "pcx"]
+        __doc__, seeds=[0, 1, 2], models=["ProtoPNet", "ProtoTree"], tools=list(TOOLS)
     )
     train, (images, labels) = (birds(options.data / "cub20", part) for part in ("train", "test"))
     options.cache.mkdir(exist_ok=True)
@@ -112,9 +117,10 @@ if __name__ == "__main__":
     for name in options.models:
         for seed in options.seeds:
             for tool in options.tools:
-                trainer = by_pcx if tool == "pcx" else by_cabrnet
+                if (name, tool) == ("ProtoTree", "pcx-random"):
+                    continue  # a tree always starts at random
                 folder = options.cache / f"{tool}-{name}-{seed}"
-                model, seconds = trainer(name, train, weights, seed, folder)
+                model, seconds = TOOLS[tool](name, train, weights, seed, folder)
                 with torch.no_grad():
                     predicted = torch.cat([model(x).argmax(1) for x in images.split(16)])
                 accuracy = 100 * (predicted == labels).float().mean().item()

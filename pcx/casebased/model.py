@@ -53,6 +53,7 @@ class CaseBasedModel(nn.Module):
     extractor, similarity, head : the three parts
     scores : passes the prototype scores on; `PCX` takes them as its concepts
     sources : the training patch behind each prototype, once they are known
+    is_trained : once true, `fit` goes on from the present weights
     history_ : after `fit`, a row for each epoch
     """
 
@@ -75,13 +76,17 @@ class CaseBasedModel(nn.Module):
         self.settings = {"n_classes": n_classes, "add_on": list(add_on), **settings}
         self.n_classes, self.class_names = n_classes, [str(c) for c in range(n_classes)]
         self.sources: SourcePatches | None = None
-        self._passes_relevance = False
+        self.is_trained = self._passes_relevance = False
         self.eval()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):  # a part that is added later starts in the model's mode
             value.train(self.training)
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self.is_trained = True
+        super()._load_from_state_dict(*arguments, **options)
 
     def forward(self, x: Tensor) -> Tensor:
         z = self.extractor(x)

@@ -115,7 +115,13 @@ def test_merging_twins_changes_no_output(model, few):
 def test_collapsed_prototypes_are_reported_and_can_be_kept_distinct(model, few):
     net = ProtoPNet(model, 10, prototypes_per_class=3)
     net.similarity.prototypes.data[:] = 0.5
-    recipe = {"warm_up_epochs": 0, "joint_epochs": 0, "head_epochs": 0, "prune": False}
+    recipe = {
+        "warm_up_epochs": 0,
+        "joint_epochs": 0,
+        "head_epochs": 0,
+        "prune": False,
+        "start": "random",
+    }
     with pytest.warns(UserWarning, match="one patch.*distinct=True"):
         copy.deepcopy(net).fit(few, **recipe)
     table = net.fit(few, **recipe, distinct=True).prototype_table()

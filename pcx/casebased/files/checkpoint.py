@@ -39,6 +39,7 @@ def write(path: Path, model: CaseBasedModel, more: Tensors, **notes: Any) -> Non
             "rounding": getattr(similarity, "rounding", None),
         },
         "class_names": model.class_names,
+        "is_trained": model.is_trained,
         **notes,
     }
     parts = {"model": model.state_dict(), "sources": model.sources.state() if model.sources else {}}
@@ -70,7 +71,7 @@ def restore(model: CaseBasedModel, header: dict[str, Any], tensors: Tensors) -> 
     load_weights(model, section(tensors, "model"))
     sources = section(tensors, "sources")
     model.sources = SourcePatches(**sources) if sources else None
-    model.class_names = header["class_names"]
+    model.class_names, model.is_trained = header["class_names"], header["is_trained"]
 
 
 def load_weights(model: CaseBasedModel, state: Tensors) -> None:

@@ -13,6 +13,7 @@ from pcx.casebased.parts.similarity import Euclidean
 from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Change, Epoch, Outcome, Recipe, Step
 from pcx.casebased.training.projection import project, scan
+from pcx.casebased.training.start import start_on_patches
 from pcx.errors import ModelError
 
 
@@ -21,6 +22,7 @@ class PhasedRecipe(Recipe):
 
     rate, backbone_rate, head_rate : the joint phase divides them by ten every `decay_every` epochs.
     cluster, separation, l1 : the weights of these terms of the loss.
+    start : an untrained model's prototypes start on "patches" of their class, or at "random".
     distinct : project no two prototypes onto the same patch.
     """
 
@@ -36,6 +38,7 @@ class PhasedRecipe(Recipe):
     cluster: float = 0.8
     separation: float = -0.08
     l1: NonNegativeFloat = 1e-4
+    start: Literal["patches", "random"] = "patches"
     distinct: bool = False
 
     def loss_weights(self) -> dict[str, float]:
@@ -54,6 +57,10 @@ class PhasedRecipe(Recipe):
         return Epoch(
             "joint" if joint >= 0 else "warm-up", rates, self.loss_weights(), decay, **options
         )
+
+    def first_steps(self, model: Any) -> list[Step]:
+        start = Change("start", lambda feed: model.is_trained or model.start_on_patches(feed))
+        return [start] if self.start == "patches" else []
 
     def tune_head(self) -> list[Step]:
         return [Epoch("head", {"head": self.head_rate}, self.loss_weights())] * self.head_epochs
@@ -114,7 +121,7 @@ class ProtoPNet(CaseBasedModel):
 
     def plan(self, recipe: Any) -> list[Step]:
         projection = [Change("projection", partial(self.project, distinct=recipe.distinct))]
-        steps: list[Step] = []
+        steps = recipe.first_steps(self)
         for number in range(recipe.warm_up_epochs + recipe.joint_epochs):
             done = number - recipe.warm_up_epochs
             if done > 0 and done % recipe.project_every == 0:
@@ -125,6 +132,9 @@ class ProtoPNet(CaseBasedModel):
             prune = partial(self.prune, nearest=recipe.prune_nearest, least=recipe.prune_least)
             steps += [Change("pruning", prune), *recipe.tune_head()]
         return steps
+
+    def start_on_patches(self, feed: Feed) -> None:
+        start_on_patches(self, feed, self.members.int().argmax(1))
 
     def project(self, feed: Feed, distinct: bool = False) -> None:
         project(self, feed, distinct=distinct)

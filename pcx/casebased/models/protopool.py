@@ -13,9 +13,13 @@ from pcx.casebased.model import AddOn, CaseBasedModel, Network, require_count
 from pcx.casebased.models.protopnet import PhasedRecipe, cluster_terms
 from pcx.casebased.parts.heads import SlotHead
 from pcx.casebased.parts.similarity import Euclidean
+from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Change, Epoch, Outcome, Step
 from pcx.casebased.training.projection import project
+from pcx.casebased.training.start import start_on_patches
 from pcx.errors import ModelError
+
+_LEANING = 0.3  # a few times the spread of the first logits
 
 
 class ProtoPoolRecipe(PhasedRecipe):
@@ -120,20 +124,32 @@ class ProtoPool(CaseBasedModel):
         return Outcome(output, terms | cluster_terms(least, own, self.channels))
 
     def plan(self, recipe: Any) -> list[Step]:
+        ahead = recipe.start == "patches"  # an epoch of evenly mixed slots would undo that start
         epochs = [
             recipe.epoch(
                 number, "slots", changes_images=recipe.mixup,
-                sharpness=1000 * math.sqrt(min(number / recipe.sharpen_epochs, 1)),
+                sharpness=1000 * math.sqrt(min((number + ahead) / recipe.sharpen_epochs, 1)),
             )
             for number in range(recipe.warm_up_epochs + recipe.joint_epochs)
         ]  # fmt: skip
         projection = Change("projection", partial(project, self, distinct=recipe.distinct))
         return [
+            *recipe.first_steps(self),
             *epochs,
             Change("pruning", lambda _: self.harden()),
             projection,
             *recipe.tune_head(),
         ]
+
+    @torch.no_grad()
+    def start_on_patches(self, feed: Feed) -> None:
+        """The pool is dealt out to the classes, whose slots lean towards what they were dealt."""
+        ids = torch.arange(self.n_prototypes, device=feed.device)
+        owners, slots = ids % self.n_classes, ids // self.n_classes
+        start_on_patches(self, feed, owners)
+        for slot in range(self.head.choice.shape[2]):
+            dealt = slots == slot % max(1, self.n_prototypes // self.n_classes)
+            self.head.choice[owners[dealt], ids[dealt], slot] += _LEANING
 
     @torch.no_grad()
     def harden(self) -> "ProtoPool":

@@ -48,6 +48,10 @@ class TesNet(ProtoPNet):
         del self.settings["activation"]
         self.similarity = Projection(functional.normalize(self.similarity.prototypes.detach()))
 
+    def start_on_patches(self, feed: Feed) -> None:
+        super().start_on_patches(feed)
+        self._normalise()
+
     def assess(self, z: Tensor, targets: Any, epoch: Epoch) -> Outcome:
         distances = self.similarity.distances(z).flatten(2)
         scores, terms, _ = self.assess_head(-distances.min(2).values, targets)

@@ -112,7 +112,7 @@ class Feed:
 
     def features(self, rows: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Feature maps of the plain images, and their labels."""
-        batches = self._backbone_outputs(False, rows)
+        batches = self.backbone_outputs(False, rows)
         return ((self.model.extractor.add_on(values), labels) for values, labels in batches)
 
     def run_backbone(self, x: Tensor) -> Tensor:
@@ -132,8 +132,8 @@ class Feed:
         views = 2 if self.augment == "mirror" else 1
         return 4 * each * views * len(self.plain.indices) <= CACHE_BYTES
 
-    def _backbone_outputs(
-        self, mirrored: bool, rows: np.ndarray | None = None
+    def backbone_outputs(
+        self, mirrored: bool = False, rows: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         if not self._fits("backbone"):
             return self._computed(mirrored, rows)
@@ -158,7 +158,7 @@ class Feed:
         marks = [edit_marks(part) for part in parts]
         if self._cache.get((level, mirrored), [None])[0] != marks:
             self._cache.pop((level, mirrored), None)
-            read = self._backbone_outputs if level == "scores" else self._computed
+            read = self.backbone_outputs if level == "scores" else self._computed
             batches = [(self._raise(values, level), labels) for values, labels in read(mirrored)]
             values, labels = map(torch.cat, zip(*batches, strict=True))
             self._cache[level, mirrored] = marks, values, labels

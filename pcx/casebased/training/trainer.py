@@ -89,6 +89,7 @@ class Trainer:
                         if self.optimiser is None or not goes_on:
                             self._start_phase(step, moments if goes_on else {})
                         results = self._epoch(step)
+                    model.is_trained = True
                     history.append(
                         {"phase": step.phase, "prototypes": model.n_prototypes} | results
                     )
