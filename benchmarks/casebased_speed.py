@@ -1,4 +1,4 @@
-"""Inference, explanation and the cost of each head, against CaBRNet and the bare backbone."""
+"""Inference, explanation and perturbation against CaBRNet, and the cost of each head."""
 
 import itertools
 import sys
@@ -7,13 +7,17 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from cabrnet.core.evaluation.local_perturbation_analysis import analyze
 from cabrnet.core.visualization.visualizer import SimilarityVisualizer
-from common import arguments, seconds
+from common import arguments, seconds, torchvision_model
 from PIL import Image
+from torch.utils.data import DataLoader, Subset
 
-from pcx import casebased
+from pcx import Preprocessing, casebased, evaluation
 from pcx.casebased.training.plan import Epoch
 from pcx.data.layouts import open_split
+from pcx.evaluation.explanations.faithfulness import PERTURBATIONS
+from pcx.interpretation import Patches
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import cabrnet_models
@@ -49,20 +53,37 @@ def visualiser(peer, localisation):
     return SimilarityVisualizer.build_from_config(config, peer)
 
 
-def trained_pair(options):
-    """The ProtoPNet that CaBRNet has trained in `casebased_training.py`, in both tools."""
-    folder = options.cache / "cabrnet-ProtoPNet-0"
-    peer = cabrnet_models.CaBRNet.build_from_config(
-        str(folder / "model_arch.yml"), state_dict_path=str(folder / "model_state.pth")
-    )
-    return peer.eval(), casebased.load_checkpoint(folder)
+def projected_pair(options, folder):
+    """One ProtoPNet with 10 prototypes for each of 20 birds, in both tools."""
+    torch.save(torchvision_model("resnet18").state_dict(), weights := folder / "r18.pt")
+    config = cabrnet_models.architecture("ProtoPNet", 20, weights=weights)
+    peer = cabrnet_models.build(config)
+    some = Subset(open_split(options.data / "cub20", "train", Preprocessing()), range(0, 600, 3))
+    peer.project(DataLoader(some, 20), device="cpu")
+    return peer, casebased.load_checkpoint(cabrnet_models.save(peer, config, folder), some)
+
+
+def perturbation_analysis(peer, model, images):
+    viewer = visualiser(peer, "backprop")
+    changes = {name: {"type": name} for name in PERTURBATIONS}
+
+    def by_cabrnet():
+        return [
+            analyze(peer, x, 0, model.preprocessing, viewer, "cpu", changes, 10) for x in images
+        ]
+
+    def by_pcx():
+        return evaluation.perturbation(Patches(model, "backprop").explain(images), units=10)
+
+    report("Perturbation of 4 images", seconds({"CaBRNet": by_cabrnet, "pcx": by_pcx}))
 
 
 def explanation(options, folder):
-    peer, model = trained_pair(options)
-    model.find_sources(open_split(options.data / "cub20", "train", model.preprocessing))
+    peer, model = projected_pair(options, folder)
     files = [file for file, _ in open_split(options.data / "cub20", "test", None).samples]
-    image = Image.open(files[0]).convert("RGB").resize((224, 224))
+    images = [Image.open(file).convert("RGB").resize((224, 224)) for file in files[:400:100]]
+    perturbation_analysis(peer, model, images)
+    image = images[0]
     x = model.preprocessing(image)
     for j in range(peer.num_prototypes):  # CaBRNet draws these once, beforehand
         image.save(folder / f"prototype_{j}.png")
@@ -71,25 +92,14 @@ def explanation(options, folder):
 
         def peer_maps(viewer=viewer):
             found = peer.explain(
-                image,
-                model.preprocessing,
-                viewer,
-                device="cpu",
-                disable_rendering=True,
-                class_specific=False,
+                image, model.preprocessing, viewer, device="cpu", disable_rendering=True
             )
             return [viewer(image, x, j, "cpu") for j, _, _ in found]
 
         def peer_file(viewer=viewer):
             places = {"prototype_dir": str(folder), "output_dir": str(folder), "exist_ok": True}
             peer.explain(
-                image,
-                model.preprocessing,
-                viewer,
-                **places,
-                output_format="png",
-                device="cpu",
-                class_specific=False,
+                image, model.preprocessing, viewer, **places, output_format="png", device="cpu"
             )
 
         def own_maps(localisation=localisation):

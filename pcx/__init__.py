@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pcx.analysis.audit import Audit
     from pcx.analysis.spray import spray
     from pcx.concepts.crp_files import export_crp
+    from pcx.data.layouts import Split
     from pcx.data.preprocessing import Preprocessing
     from pcx.estimator import PCX
     from pcx.explanation.explain import Explanation
@@ -32,6 +33,7 @@ __all__ = [
     "Preprocessing",
     "PrototypeMixture",
     "RelevanceStore",
+    "Split",
     "check",
     "export_crp",
     "extract",
@@ -50,6 +52,7 @@ _MODULES = {
     "Preprocessing": "data.preprocessing",
     "PrototypeMixture": "prototypes.mixture",
     "RelevanceStore": "store.reader",
+    "Split": "data.layouts",
     "check": "relevance.check",
     "export_crp": "concepts.crp_files",
     "extract": "extraction.extract",
@@ -60,7 +63,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("casebased", "demo", "evaluation"):
+    if name in ("casebased", "demo", "evaluation", "interpretation", "revise"):
         return import_module(f"pcx.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'pcx' has no attribute {name!r}")

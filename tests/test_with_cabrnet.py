@@ -1,10 +1,14 @@
 """Against CaBRNet itself. `.ci/run` installs it."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -13,6 +17,9 @@ from pcx.casebased import load_checkpoint
 from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Epoch
 from pcx.casebased.training.projection import project
+from pcx.evaluation import explanation_benchmark, perturbation, pointing_game
+from pcx.evaluation.explanations.faithfulness import PERTURBATIONS
+from pcx.interpretation import Patches
 
 cab = pytest.importorskip("tests.cabrnet_models", exc_type=ImportError)
 pytestmark = pytest.mark.filterwarnings("ignore:This ProtoPool")
@@ -174,3 +181,62 @@ def test_mixed_slots_are_not_explained_until_hardened(pair, data):
         model.explain(data[0][0])
     explanation = model.harden().explain(data[0][0])
     assert explanation.prototypes["points"].sum() == pytest.approx(explanation.score, abs=1e-4)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.integers(1, 300), st.floats(0.01, 0.9))
+def test_pointing_games_equal_its_own(seed, levels, share):
+    from cabrnet.core.evaluation.relevance_analysis import pg_energy_relevance, pg_mask_relevance
+
+    rng = np.random.default_rng(seed)
+    heat, mask = rng.integers(levels, size=(13, 17)) / levels, rng.random((13, 17)) < 0.4
+    assert pointing_game(heat, mask)[0] == pytest.approx(pg_energy_relevance(heat, mask[..., None]))
+    expected = pg_mask_relevance(heat, mask[..., None], share)
+    assert pointing_game(heat, mask, "mask", share)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["ProtoPNet", "ProtoTree"])
+def test_perturbation_and_pointing_equal_its_own_on_a_checkpoint(pair, name):
+    from cabrnet.core.evaluation import local_perturbation_analysis, relevance_analysis
+    from sklearn.datasets import load_sample_image
+
+    def draw_near(peer):  # so that the tree finds its prototypes present
+        peer.extractor.add_on[-2].weight.data *= 0.3
+        z = peer.extractor(Preprocessing(48)(image)[None])[0].flatten(1).T
+        peer.classifier.prototypes.data = z[: peer.num_prototypes, :, None, None] + 0.01
+        if name == "ProtoPNet":
+            peer.classifier.last_layer.weight.data.relu_()
+
+    image = Image.fromarray(load_sample_image("flower.jpg")).resize((48, 48))
+    peer, model = pair(name, draw_near)
+    explained = Patches(model).explain(image)
+    used = explained.weights[0] > 0
+    maps = dict(
+        zip(explained.units[0, used].tolist(), explained.maps[0, used].numpy(), strict=True)
+    )
+    viewer = SimpleNamespace(get_attribution=lambda proto_idx, **_: maps[proto_idx])
+    shared = {"img_id": 0, "preprocess": model.preprocessing, "visualizer": viewer, "device": "cpu"}
+    changes = {change: {"type": change} for change in PERTURBATIONS}
+    rows = pd.DataFrame(
+        local_perturbation_analysis.analyze(
+            peer, image, **shared, perturbations=changes, num_prototypes=10
+        )
+    )
+    assert set(rows["proto_idx"]) == set(maps) and len(maps) == 4
+    ours = perturbation(explained).iloc[0]
+    for suffix, column in (("", "score"), ("_dual", "dual_score")):
+        drops = 1 - rows[f"{column}_after_perturbation"] / rows["original_score"]
+        expected = drops.groupby(rows["perturbation"] + suffix).mean()
+        np.testing.assert_allclose(ours[expected.index], expected, atol=1e-3)
+        assert expected.max() > 0.05
+
+    mask = np.tri(48, dtype=bool)
+    seg = Image.fromarray(mask).convert("RGB")
+    theirs = pd.DataFrame(
+        relevance_analysis.analyze(peer, image, seg=seg, **shared, num_prototypes=10)
+    )
+    table = explanation_benchmark({"m": Patches(model)}, [image], [mask], metrics="pointing").table
+    for kind in ("mask", "energy"):
+        assert table.loc["m", f"pointing_{kind}"] == pytest.approx(
+            theirs[f"{kind}_relevance"].mean(), abs=1e-5
+        )

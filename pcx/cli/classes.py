@@ -5,7 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from pcx.data.images import image_folder
+from pcx.data.layouts import Split
+from pcx.data.opening import open_source
 from pcx.errors import DataError
 from pcx.tables import read_rows
 
@@ -40,7 +41,8 @@ def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
 
 
 def classes_for(text: str | None, folder: Path) -> list[int] | dict[str, int] | None:
-    return parse_classes(text, image_folder(folder, lambda image: image).classes).classes
+    names = text and open_source(Split(folder, "train"), None, lambda image: image).class_names
+    return parse_classes(text, names or None).classes
 
 
 def _read_table(path: Path, folders: list[str]) -> ClassOption:

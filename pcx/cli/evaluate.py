@@ -1,7 +1,7 @@
 """Commands that score methods."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -70,19 +70,40 @@ def ood(
 
 
 def evaluate(
-    model: options.Model,
-    train: Train,
-    test: Annotated[Path, Option(exists=True, help="Held-out images, in the same folders.")],
+    test: Annotated[
+        Path, Option(exists=True, help="Held-out images in class folders, or a data set.")
+    ],
+    model: Annotated[str | None, Option(help="A model, as for `pcx fit`.")] = None,
+    train: Annotated[Path | None, Option(exists=True, help="Training images, like --test.")] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            help="pcx, vebi, topics, particul, gradcam, saliency, smoothgrad, "
+            "integrated_gradients, lime, shap, rise, edges, random, or CHECKPOINT[:LOCALISATION]. "
+            "May be repeated."
+        ),
+    ] = None,
+    annotations: Annotated[
+        Path | None, Option(exists=True, help="CUB-200's layout, trimaps or a folder of masks.")
+    ] = None,
+    metric: Annotated[list[str] | None, Option(help="May be repeated. By default all.")] = None,
+    threshold: Annotated[
+        str, Option(help="For coverage: otsu, mean, quantile or 0 to 1.")
+    ] = "otsu",
+    probed: Annotated[int, Option(min=1, help="Units of an image to perturb and delete.")] = 1,
+    out: Table = None,
+    details: Annotated[Path | None, Option(help="A folder for samples.csv and figures.")] = None,
     layer: Annotated[
-        list[str] | None, Option(help="May be repeated. By default the last map.")
+        list[str] | None, Option(help="By default the last map. Without --method, may be repeated.")
     ] = None,
     composite: Annotated[
-        list[str] | None, Option(help="May be repeated. By default all six.")
+        list[str] | None, Option(help="Without --method; may be repeated. By default all six.")
     ] = None,
-    out: Table = None,
-    n_prototypes: Annotated[int, Option(min=1, help="For each class.")] = 1,
-    train_samples: Annotated[int, Option(min=1, help="Training images to use at most.")] = 2000,
-    test_samples: Annotated[int, Option(min=1, help="Test images to use at most.")] = 300,
+    n_prototypes: Annotated[int, Option(min=1, help="Without --method: for each class.")] = 1,
+    train_samples: Annotated[int, Option(min=1, help="Without --method: images to fit on.")] = 2000,
+    test_samples: Annotated[
+        int | None, Option(min=1, help="Test images to use at most: 300, or with --method 100.")
+    ] = None,
     label_leak: Annotated[bool, Option("--label-leak", help="Coverage as published.")] = False,
     weights: options.Weights = None,
     classes: options.Classes = None,
@@ -91,18 +112,48 @@ def evaluate(
     std: options.Std = None,
     device: options.Device = None,
 ) -> None:
-    """Score the prototypes of each layer and concept score, to choose between them."""
+    """Score the explanations of each --method; without one, the prototypes of each layer."""
     options.require_table(out)
+    if not method and (annotations or metric or details or not (model and train)):
+        raise PCXError(
+            "Give --method to score explanations, or --model and --train for prototypes."
+        )
+    if method and (composite or label_leak or len(layer or ()) > 1):
+        raise PCXError(
+            "With --method, give at most one --layer, and no --composite or --label-leak."
+        )
+    from pcx import evaluation
     from pcx.cli.classes import classes_for
-    from pcx.evaluation.quality import CONCEPT_SCORES, prototype_quality
-    from pcx.tables import write_table
+    from pcx.cli.methods import open_methods
+    from pcx.data.layouts import Split
+    from pcx.evaluation.explanations.benchmark import METRICS
+    from pcx.evaluation.quality import CONCEPT_SCORES
+    from pcx.tables import write_csv, write_table
 
-    table = prototype_quality(
-        options.open_model(model, weights, size, mean, std), train, test, layer,
-        composites=composite or CONCEPT_SCORES, n_prototypes=n_prototypes,
-        classes=classes_for(classes, train), train_samples=train_samples, test_samples=test_samples,
-        label_leak=label_leak, device=options.pick_device(device),
+    network: Any = model and options.open_model(model, weights, size, mean, std)
+    mapping, device = classes_for(classes, train or test), options.pick_device(device)
+    data: Any = {"train": train and Split(train, "train"), "test": Split(test, "test")}
+    if not method:
+        table = evaluation.prototype_quality(
+            network, **data, layers=layer, composites=composite or CONCEPT_SCORES,
+            n_prototypes=n_prototypes, classes=mapping, train_samples=train_samples,
+            test_samples=test_samples or 300, label_leak=label_leak, device=device,
+        )  # fmt: skip
+        if out is not None:
+            write_table(table, out)
+        return options.show(table.round(2).to_string(index=False), out)
+    level: Any = float(threshold) if threshold.replace(".", "", 1).isdecimal() else threshold
+    methods = open_methods(
+        method, network and network.to(device), layer[0] if layer else None, mapping, device
+    )
+    results = evaluation.explanation_benchmark(
+        methods, **data, annotations=annotations, metrics=metric or tuple(METRICS),
+        test_samples=test_samples or 100, probed=probed, threshold=level,
     )  # fmt: skip
     if out is not None:
-        write_table(table, out)
-    options.show(table.round(2).to_string(index=False), out)
+        is_csv = out.suffix.lower() == ".csv"
+        write_table(results.table.reset_index() if is_csv else results.overview(), out)
+    if details is not None:
+        results.save_plots(details)
+        write_csv(results.samples, details / "samples.csv")
+    options.show(results, out, details)

@@ -33,6 +33,19 @@ class Display:
             return cls(np.zeros(1), np.full(1, full))
         return cls(low, np.maximum(high, low + 1e-12))
 
+    def to_pixels(self, x: Tensor) -> Tensor:
+        """Images `(..., channels, height, width)` as whole numbers from 0 to 255."""
+        black, white = self._ends(x)
+        return ((x - black) / (white - black) * 255).round().clamp(0, 255)
+
+    def to_inputs(self, pixels: Tensor) -> Tensor:
+        black, white = self._ends(pixels := pixels.float())
+        return pixels * ((white - black) / 255) + black
+
+    def _ends(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        black, white = (like.new_tensor(v).view(-1, 1, 1) for v in (self.black, self.white))
+        return black, white
+
     def __call__(self, sample: Tensor) -> np.ndarray:
         """An image as `(height, width, 3)` in 0 to 1; a signal or row as `(channels, time)`."""
         if not sample.is_floating_point() or sample.ndim > 4:

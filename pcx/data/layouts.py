@@ -3,7 +3,7 @@
 import gzip
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,17 @@ from torch.utils.data import Dataset
 from pcx.data.images import ImageFiles, image_folder
 from pcx.errors import DataError
 
-Split = Literal["train", "test"]
 Transform = Callable[[Image.Image], Any]
 
 
-def open_split(root: str | Path, split: Split, transform: Transform) -> Any | None:
+class Split(NamedTuple):
+    """The training or test images of the data set at `root`, for each model to preprocess."""
+
+    root: str | Path
+    name: Literal["train", "test"]
+
+
+def open_split(root: str | Path, split: str, transform: Transform) -> Any | None:
     """One split of the data set at `root`, or None if it has no such split.
 
     Class folders that lie directly in `root` are training data.
@@ -57,7 +63,7 @@ def cub_table(path: Path, *columns: str) -> pd.DataFrame:
     return table
 
 
-def _cub(root: Path, split: Split, transform: Transform) -> ImageFiles | None:
+def _cub(root: Path, split: str, transform: Transform) -> ImageFiles | None:
     names = cub_table(root / "classes.txt", "name").sort_index()["name"]
     table = cub_table(root / "images.txt", "file").join(
         [

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 from torch.nn import functional
 
@@ -23,13 +24,16 @@ def resized(maps: Tensor, size: Sequence[int], mode: str = "bicubic") -> Tensor:
 
 def blurred(maps: Tensor, sigma: float) -> Tensor:
     """SciPy's Gaussian filter, as two matrix products."""
-    from scipy.ndimage import gaussian_filter1d
-
     down, across = (
         torch.from_numpy(gaussian_filter1d(np.eye(side), sigma, axis=0)).to(maps)
         for side in maps.shape[-2:]
     )
     return down @ maps @ across.T
+
+
+def for_the_eye(maps: Tensor) -> Tensor:
+    """Maps of single pixels, blurred by 5 pixels in 224 and scaled to 0 to 1."""
+    return unit_range(blurred(maps, 5 / 224 * max(maps.shape[-2:])))
 
 
 def box_around(mask: np.ndarray) -> tuple[slice, slice]:
@@ -40,4 +44,4 @@ def box_around(mask: np.ndarray) -> tuple[slice, slice]:
 
 def top_box(heat: np.ndarray, share: float = 0.05) -> tuple[slice, slice]:
     """The box around this share of the largest values."""
-    return box_around(heat >= np.quantile(heat, 1 - share))
+    return box_around((heat >= np.quantile(heat, 1 - share)) & (heat > heat.min()))

@@ -13,6 +13,7 @@ from torch.utils import data as torchdata
 
 from pcx.data import images
 from pcx.data.batches import Inputs, main_input, map_tensors, split_batch
+from pcx.data.layouts import Split, open_split
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.sources import Indexed, InMemory, Source, Stream
 from pcx.errors import DataError
@@ -31,7 +32,9 @@ def open_source(
     """
     if isinstance(data, Source):
         return data
-    if isinstance(data, str | Path | Image.Image) or _all_of(data, str | Path | Image.Image):
+    if isinstance(data, str | Path | Image.Image | Split) or _all_of(
+        data, str | Path | Image.Image
+    ):
         return _open_images(data, transform or (preprocessing_of(model) if model else None))
     if isinstance(data, torchdata.DataLoader):
         streams = isinstance(data.dataset, torchdata.IterableDataset) or data.batch_sampler is None
@@ -77,6 +80,8 @@ def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> S
             "pcx does not know how to preprocess image files for this model or run. Pass a "
             "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
         )
+    if isinstance(data, Split):  # plain class folders are whichever split is asked for
+        return Indexed(open_split(*data, transform) or images.image_folder(data.root, transform))
     if isinstance(data, str | Path) and Path(data).is_dir():
         return Indexed(images.image_folder(data, transform))
     items = data if isinstance(data, list | tuple) else [data]

@@ -49,17 +49,19 @@ class Preprocessing:
         mean, std = (torch.tensor(v, dtype=torch.float32) for v in (self.mean, self.std))
         return (1 / (255 * std))[:, None, None], (-mean / std)[:, None, None]
 
-    def __call__(self, image: Image.Image) -> Tensor:
+    def geometry(self, own: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
+        """For an image of this (width, height): its size when resized, and the crop's corner."""
         height, width = self.size
         if isinstance(self.resize, tuple):
             target = self.resize[::-1]
-        elif self.resize is not None:
-            side, short = self.resize, min(image.size)
-            target = (side * image.width // short, side * image.height // short)
         else:
-            side, own = max((height, image.height), (width, image.width), key=lambda p: p[0] / p[1])
-            target = (side * image.width // own, side * image.height // own)
-        left, top = round((target[0] - width) / 2), round((target[1] - height) / 2)
+            covering = max((height, own[1]), (width, own[0]), key=lambda p: p[0] / p[1])
+            new, old = covering if self.resize is None else (self.resize, min(own))
+            target = (new * own[0] // old, new * own[1] // old)
+        return target, round((target[0] - width) / 2), round((target[1] - height) / 2)
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        (height, width), (target, left, top) = self.size, self.geometry(image.size)
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
         method = Image.Resampling[self.interpolation.upper()]
         if max(target) > 8 * max(self.size):  # a thin strip would be enlarged to gigabytes

@@ -117,6 +117,10 @@ class Indexed(Source):
         vars(other).pop("_first", None)
         return other
 
+    def sampled(self, count: int, rng: np.random.Generator) -> "Indexed":
+        """At most `count` of the samples, in their order."""
+        return self.restricted(np.sort(rng.permutation(self.indices)[:count]))
+
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """One batch of the samples with these data set indices."""
         samples = [self._sample(int(index)) for index in indices]

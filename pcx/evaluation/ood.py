@@ -20,6 +20,7 @@ from pcx.evaluation.detectors import BUILT_IN, Training
 from pcx.evaluation.ood_results import MEAN, OODResults, Scores
 from pcx.extraction.extract import fill_store
 from pcx.extraction.extractor import Extractor, Target, build_extractor
+from pcx.interpretation import CODE
 from pcx.store.reader import RelevanceStore
 
 
@@ -55,7 +56,7 @@ def ood_benchmark(
     if len(named) < len(detectors):
         raise PCXError("Two detectors have the same name. Pass a mapping from titles to detectors.")
     makers = {title: _maker(given) for title, given in named.items()}
-    if None in makers.values() and len(models) > 1:
+    if len(models) > 1 and not all(isinstance(d, str | tuple) for d in named.values()):
         raise PCXError("A detector object belongs to one model. Benchmark the models one by one.")
     scores = {}
     for name, model in models.items():
@@ -63,7 +64,7 @@ def ood_benchmark(
         if None in makers.values() and not all(
             isinstance(s, Indexed) for s in (fitted_on, *sources)
         ):
-            raise DataError("A detector object reads the data again, so it cannot be a stream.")
+            raise DataError("CODE and detector objects read the data again, so it is no stream.")
         for source in sources:
             require_normalisation(fitted_on.normalisation, source.normalisation)
         extractor = build_extractor(
@@ -77,11 +78,13 @@ def ood_benchmark(
         titles = ["test", *(f"ood {title}" for title in ood)]
         stores = [passed(s, title, "prediction") for s, title in zip(sources, titles, strict=True)]
         for title, maker in makers.items():
-            found = (
-                map(maker(training), stores)
-                if maker
-                else _on_images(named[title], fitted_on, sources)
-            )
+            if maker:
+                found: Any = map(maker(training), stores)
+            elif isinstance(named[title], str):
+                code = CODE(extractor.engine.network.model, layer, extractor.classes.outputs)
+                found = map(code.fit(fitted_on).outlier_scores, sources)
+            else:
+                found = _on_images(named[title], fitted_on, sources)
             inside, *outside = found
             scores[name, title] = Scores(inside, dict(zip(ood, outside, strict=True)))
     return OODResults(scores, resamples)
@@ -94,12 +97,14 @@ def _title(detector: Any) -> str:
 
 
 def _maker(detector: Any) -> Any:
-    """What fits this detector on a stored pass; None for an object that needs the images."""
+    """What fits this detector on a stored pass; None for one that needs the images."""
     if not isinstance(detector, str | tuple):
         if not callable(getattr(detector, "predict", None)) or isinstance(detector, type):
             raise PCXError(f"{detector!r} is neither a detector's name nor a detector object.")
         return None
     name, options = detector if isinstance(detector, tuple) else (detector, {})
+    if isinstance(detector, str) and name.upper() == "CODE":
+        return None
     own = {key.lower(): maker for key, maker in BUILT_IN.items()}
     if name.lower() in own and not options:
         return own[name.lower()]

@@ -113,7 +113,7 @@ def _sample(source: Any, count: int, rng: np.random.Generator) -> Indexed:
         raise DataError(
             "This needs at least one sample of data that can be indexed, such as a Dataset."
         )
-    return source.restricted(np.sort(rng.permutation(source.indices)[:count]))
+    return source.sampled(count, rng)
 
 
 def _run(extractor: Extractor, source: Indexed, with_shared: bool, progress: bool) -> _Pass:

@@ -1,8 +1,9 @@
-"""Outlier scores of ordinary and foreign samples."""
+"""The scores of benchmarks."""
 
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from sklearn.metrics import roc_curve
 
@@ -52,5 +53,24 @@ def plot_histograms(
             heights, edges, color=style.COLOURS[number % 8], linewidth=1.5, label=style.plain(name)
         )
     ax.set(xlabel="Outlier score", ylabel="Density", yticks=[], title=style.plain(title))
+    style.legend_beside(ax)
+    return ax
+
+
+def plot_parts(coverage: pd.DataFrame, ax: Axes | None) -> Axes:
+    """A row for each part, and in it a mark for each method."""
+    parts = coverage.mean().sort_values().index
+    ax = style.axes_or_new(ax, (7.0, 1.2 + 0.28 * len(parts)))
+    for number, (name, row) in enumerate(coverage[parts].iterrows()):
+        look = {
+            "marker": "osD^vP*Xh"[number % 9],
+            "color": style.COLOURS[number % 8],
+            "alpha": 0.85,
+        }
+        ax.scatter(100 * row, range(len(parts)), label=style.plain(name), **look)  # type: ignore[arg-type]
+    ax.set_yticks(range(len(parts)), map(style.plain, parts))
+    ax.set(xlabel="Intersection over union (%)", xlim=(0, None), title="Coverage of parts")
+    ax.grid(axis="y", color="#e6e6e6")
+    ax.set_axisbelow(True)
     style.legend_beside(ax)
     return ax

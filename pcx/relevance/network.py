@@ -72,12 +72,12 @@ class Network:
     def plain_output(self, inputs: Inputs) -> Any:
         """What the model returns as written, with no folding and no rule."""
         with torch.no_grad():
-            return call_model(self.model, map_tensors(inputs, partial(self._place, fast=False)))
+            return call_model(self.model, map_tensors(inputs, partial(self.place, fast=False)))
 
     def infer(self, inputs: Inputs) -> Any:
         """What the model returns, with BatchNorm folded, and no rule and no gradient."""
         while True:
-            placed = map_tensors(inputs, self._place)
+            placed = map_tensors(inputs, self.place)
             assign(main_input(placed), Role(axis=1))
             # A pass that only proposes folds is done again, so that every call rounds alike.
             with suppress(FoldsChanged), torch.no_grad():
@@ -120,7 +120,7 @@ class Network:
         once = sites is None or not (sites or to_input)  # a survey or a probe
         kernels = None if once else self.kernels
         trace, mode = Trace(), Interpreter(self.rules, self.folds, kernels, dtype, to_input)
-        inputs = map_tensors(inputs, self._place)
+        inputs = map_tensors(inputs, self.place)
         main = trace.source = main_input(inputs)
         if to_input and main.is_floating_point():
             source, main = main.requires_grad_(), main.clone()
@@ -148,7 +148,7 @@ class Network:
             trace.source = mode.embedded
         return trace
 
-    def _place(self, x: Tensor, fast: bool = True) -> Tensor:
+    def place(self, x: Tensor, fast: bool = True) -> Tensor:
         """A copy on the model's device, which the model is free to overwrite."""
         images = fast and x.ndim == 4
         return x.detach().to(
@@ -220,14 +220,14 @@ def _record(
             handed_on = assign(kept.clone(), role_of(tensor))
             if intervention is not None:
                 handed_on = intervention.edit(handed_on)
-            trace.recorded[site], output = kept, _with_part(output, part, handed_on)
+            trace.recorded[site], output = kept, with_part(output, part, handed_on)
             if sites is None:
                 first = seen[handed_on.grad_fn] = seen.get(tensor.grad_fn, site)
                 trace.sightings[site] = Sighting(role_of(tensor) or Role(), first, mode.layers_run)
     return output
 
 
-def _with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
+def with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
     if isinstance(output, Tensor):
         return tensor
     if hasattr(output, "_replace"):

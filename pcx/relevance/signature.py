@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pcx.data.batches import Inputs, main_input
 from pcx.errors import ModelError
 from pcx.relevance import graph
 
@@ -69,6 +70,17 @@ def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int
             f"Select one, as in output={next(iter(fitting))!r}."
         )
     return next(iter(fitting.items()))
+
+
+def plain_logits(
+    model: nn.Module, inputs: Inputs, key: int | str | None, samples: int = 0
+) -> Tensor:
+    """Class scores of an ordinary, differentiable pass. Probabilities become their logarithms."""
+    scores = select_logits(call_model(model, inputs), key, samples or len(main_input(inputs)))[1]
+    scores = scores.reshape(len(scores), -1)
+    if scores.shape[1] > 1 and scores.min() >= 0 and ((scores.sum(1) - 1).abs() < 1e-4).all():
+        return scores.clamp_min(1e-37).log()
+    return class_scores(scores, [], 0)
 
 
 def _final(parts: dict[int | str, Tensor]) -> dict[int | str, Tensor]:

@@ -176,3 +176,19 @@ def test_train_then_explain_report_and_fit(command, folder, tmp_path):
         "fit", "--model", "runs/net", "--data", folder, "--unlabelled"
     )
     assert "concept" in command("explain", "run.h5", image, "--model", "runs/net")
+
+
+def test_evaluate_explanations(command, own_model, folder, tmp_path):
+    for file in folder.rglob("*.png"):
+        (mask := tmp_path / "masks" / "cloth" / file.name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, mask)
+    text = command(
+        "evaluate", *own_model, "--train", folder, "--test", folder, "--annotations", "masks",
+        "--method", "pcx", "--method", "VEBI", "--method", "grad-cam", "--test-samples", 4,
+        "--out", "table.csv", "--details", "more",
+    )  # fmt: skip
+    assert "misalignment does not apply to grad-cam" in text
+    assert pd.read_csv("table.csv")["method"].tolist() == ["pcx", "VEBI", "grad-cam"]
+    assert len(pd.read_csv("more/samples.csv")) == 12
+    assert len(list((tmp_path / "more").glob("*.png"))) == 4
+    assert "--model" in command("evaluate", "--test", folder, "--method", "pcx", fails=True)

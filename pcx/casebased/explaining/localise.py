@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.similarity import placed, vectors_at
-from pcx.data.maps import blurred, resized, unit_range
+from pcx.data.maps import for_the_eye, resized, unit_range
 from pcx.errors import PCXError
 from pcx.relevance.engine import Engine
 from pcx.relevance.inference import fast_inference, remembered
@@ -18,7 +18,6 @@ from pcx.relevance.redirect import nonzero
 
 LOCALISATIONS = ("upsampling", "backprop", "smoothgrad", "prp", "random")
 _COPIES, _NOISE = 10, 0.2
-_BLUR = 5 / 224  # of the side
 
 
 def require_localisation(name: str) -> None:
@@ -56,7 +55,7 @@ def localise(
         )
     else:
         maps = _propagated(model, x, ids, cells, method == "prp")
-    return unit_range(blurred(maps, _BLUR * max(x.shape[2:]))).cpu()
+    return for_the_eye(maps).cpu()
 
 
 def _smooth_gradients(

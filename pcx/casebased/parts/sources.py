@@ -4,7 +4,6 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pcx.data.display import Display
@@ -32,8 +31,7 @@ class SourcePatches:
         return self
 
     def inputs(self, prototypes: Any) -> Tensor:
-        pixels = self.images[self.image[prototypes]] / 255
-        return pixels * (self.white - self.black)[:, None, None] + self.black[:, None, None]
+        return self.display.to_inputs(self.images[self.image[prototypes]])
 
     @property
     def display(self) -> Display:
@@ -47,8 +45,3 @@ class SourcePatches:
 
     def state(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def in_eight_bits(x: Tensor, display: Display) -> Tensor:
-    black, white = (torch.as_tensor(v)[:, None, None] for v in (display.black, display.white))
-    return ((x - black) / (white - black) * 255).round().clamp(0, 255).byte()

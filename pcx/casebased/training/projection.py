@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pcx.casebased.parts.similarity import vectors_at
-from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches, in_eight_bits
+from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches
 from pcx.casebased.training.feed import Feed
 from pcx.data.batches import main_input
 from pcx.data.display import Display
@@ -77,7 +77,7 @@ def _pictures(feed: Feed, indices: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
     extremes = torch.cat([f(x, (2, 3), True) for x in batches for f in (torch.amin, torch.amax)])
     known = feed.plain.normalisation
     display = Display.known(*known) if known else Display.estimated(extremes)
-    images = torch.cat([in_eight_bits(x, display) for x in batches])
+    images = torch.cat([display.to_pixels(x).byte() for x in batches])
     return images, torch.tensor(display.black).float(), torch.tensor(display.white).float()
 
 

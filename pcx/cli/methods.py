@@ -1,0 +1,49 @@
+"""The option `--method`: interpretation methods by name."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pcx import interpretation
+from pcx.casebased.explaining.localise import LOCALISATIONS
+from pcx.cli import options
+from pcx.errors import PCXError
+from pcx.interpretation.attribution import KINDS
+
+_MAKERS: dict[str, Callable[..., interpretation.Method]] = {
+    "pcx": interpretation.Concepts,
+    "vebi": lambda model, layer, classes: interpretation.VEBI(model, None, classes),
+    "topics": interpretation.Topics,
+    "particul": interpretation.Particul,
+    **{
+        kind: lambda model, *rest, kind=kind: interpretation.Attribution(model, kind, *rest)
+        for kind in KINDS
+    },
+}
+
+
+def open_methods(
+    names: list[str], model: nn.Module | None, layer: str | None, classes: Any, device: str | None
+) -> dict[str, interpretation.Method]:
+    """A name explains `model`. `CHECKPOINT` or `CHECKPOINT:LOCALISATION` explains itself."""
+    methods = {}
+    for text in names:
+        path, _, localisation = text.rpartition(":")
+        if localisation not in LOCALISATIONS or not path:
+            path, localisation = text, "upsampling"
+        if maker := _MAKERS.get(
+            text.lower().replace("-", "").replace("integratedg", "integrated_g")
+        ):
+            if model is None:
+                raise PCXError(f"--method {text} explains a model. Name it with --model.")
+            methods[text] = maker(model, layer, classes)
+        elif Path(path).exists():
+            own = options.open_checkpoint(Path(path), None, device)
+            methods[text] = interpretation.Patches(own, localisation)
+        else:
+            raise PCXError(
+                f"--method takes a checkpoint or one of {', '.join(_MAKERS)}, not {text!r}."
+            )
+    return methods

@@ -1,0 +1,161 @@
+"""Where objects and their parts are, carried through each image's resize and crop."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+from pcx.data.images import find_images, read_image
+from pcx.data.layouts import cub_table, is_cub
+from pcx.data.preprocessing import Preprocessing
+from pcx.errors import DataError
+
+KEYPOINT_RADIUS = 0.07  # of the input's shorter side
+
+
+class Regions(NamedTuple):
+    """Masks of the size of the model's input. `parts` has those that can be seen."""
+
+    object: np.ndarray | None
+    parts: dict[str, np.ndarray]
+
+
+class Annotations(Protocol):
+    def regions(self, file: Path, preprocessing: Preprocessing) -> Regions: ...
+
+
+def open_annotations(root: str | Path) -> Annotations:
+    """The CUB-200 layout, Oxford Pet's trimaps, or a folder of masks."""
+    root = Path(root)
+    if not root.is_dir():
+        raise DataError(f"There is no folder {root}. Check the path of the annotations.")
+    if is_cub(root):
+        return CubAnnotations(root)
+    places = root, root / "trimaps", root / "annotations/trimaps"
+    trimaps = next((p for p in places if p.name.lower() == "trimaps" and p.is_dir()), None)
+    return MaskFolder(trimaps or root, trimaps is not None)
+
+
+class _Frame:
+    """One image's way from its file to the model's input."""
+
+    def __init__(self, file: Path, preprocessing: Preprocessing) -> None:
+        self.file, self.size, self.preprocessing = file, read_image(file).size, preprocessing
+        target, left, top = preprocessing.geometry(self.size)
+        self.scale, self.corner = np.divide(target, self.size), np.array([left, top])
+        self.y, self.x = np.indices(preprocessing.size) + 0.5
+
+    def box(self, x: float, y: float, width: float, height: float) -> np.ndarray:
+        low, high = np.array([[x, y], [x + width, y + height]]) * self.scale - self.corner
+        return (self.x >= low[0]) & (self.x < high[0]) & (self.y >= low[1]) & (self.y < high[1])
+
+    def disc(self, x: float, y: float) -> np.ndarray:
+        centre = np.array([x, y]) * self.scale - self.corner
+        inside = ((centre >= 0) & (centre <= self.preprocessing.size[::-1])).all()
+        radius = KEYPOINT_RADIUS * min(self.preprocessing.size)
+        return inside & (np.hypot(self.x - centre[0], self.y - centre[1]) <= radius)
+
+    def mask(self, path: Path, is_trimap: bool = False) -> np.ndarray:
+        marked = _read_mask(path, is_trimap)
+        if abs(np.log(marked.shape[1] / marked.shape[0] * self.size[1] / self.size[0])) > 0.03:
+            raise DataError(
+                f"{path} has the size {marked.shape[::-1]}, but {self.file} has {self.size}. A "
+                "mask must cover its whole, upright image."
+            )
+        image = Image.fromarray(marked.astype(np.uint8) * 255).resize(self.size)
+        plain = replace(self.preprocessing, mean=(0.0,), std=(1.0,), interpolation="bilinear")
+        return plain(image)[0].numpy() > 0.5
+
+
+def _read_mask(path: Path, is_trimap: bool) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            values = np.atleast_3d(np.asarray(image)).astype(float)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the mask {path}: {error}. Replace it.") from error
+    has_alpha = values.shape[2] in (2, 4)
+    values = values[..., :-1].max(2) * (values[..., -1] > 0) if has_alpha else values.max(2)
+    if is_trimap:  # the animal and its border
+        return values != 2
+    if values.min() > 0 and values.min() < values.max() <= 3:
+        raise DataError(f"{path} looks like a trimap. Call its folder 'trimaps'.")
+    return values > (values.max() / 2 if values.max() > 127 else 0)  # soft edges, or JPEG's noise
+
+
+class CubAnnotations:
+    """The object is its segmentation, if those were downloaded, or else its box."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, files = root, cub_table(root / "images.txt", "file")["file"]
+        self._ids = {_key(Path(file)): (id_, file) for id_, file in files.items()}
+        folders = root / "segmentations", root.parent / "segmentations"
+        self._segmentations = next((folder for folder in folders if folder.is_dir()), None)
+        self._boxes = cub_table(root / "bounding_boxes.txt", "x", "y", "width", "height")
+        self._points = None
+        if (root / "parts/part_locs.txt").is_file():
+            self._names = cub_table(root / "parts/parts.txt", "name")["name"]
+            self._points = cub_table(root / "parts/part_locs.txt", "part", "x", "y", "visible")
+
+    def regions(self, file: Path, preprocessing: Preprocessing) -> Regions:
+        id_, listed = self._ids.get(_key(file), (None, ""))
+        if id_ not in self._boxes.index:
+            raise DataError(f"{self.root} does not list {file} with a box. Use its own images.")
+        frame, parts = _Frame(file, preprocessing), {}
+        if self._points is not None:
+            seen = self._points[(self._points.index == id_) & (self._points["visible"] > 0)]
+            parts = {self._names[row.part]: frame.disc(row.x, row.y) for row in seen.itertuples()}
+        if self._segmentations is None:
+            return _visible(frame.box(*self._boxes.loc[id_]), parts)
+        return _visible(frame.mask((self._segmentations / listed).with_suffix(".png")), parts)
+
+
+def _key(file: Path) -> tuple[str, str]:
+    return file.parent.name.casefold(), file.stem.casefold()
+
+
+class MaskFolder:
+    """`NAME.png` marks the object of the image `NAME`; `PART/NAME.png` or `NAME_PART.png` a part.
+
+    Class folders may lie in between. Without its own mask, the object is all parts together.
+    """
+
+    def __init__(self, root: Path, are_trimaps: bool) -> None:
+        self.root, self._are_trimaps = root, are_trimaps
+        self._masks: dict[str, list[tuple[Path, str]]] = defaultdict(list)
+        for path in find_images(root):
+            words = path.stem.casefold().split("_")
+            for cut in range(1, len(words) + 1):
+                if all(word.isalpha() for word in words[cut:]):
+                    self._masks["_".join(words[:cut])].append((path, "_".join(words[cut:])))
+
+    def regions(self, file: Path, preprocessing: Preprocessing) -> Regions:
+        class_, stem = _key(file)
+        found = [
+            (path, suffix, [name.casefold() for name in path.relative_to(self.root).parts[:-1]])
+            for path, suffix in self._masks.get(stem, ())
+            if path.resolve() != file.resolve()
+        ]
+        others = {path.name.casefold() for path in file.absolute().parent.parent.iterdir()} - {
+            class_
+        }
+        found = [entry for entry in found if not others.intersection(entry[2])]
+        places = {class_, "train", "test", "val"}
+        if not found:
+            raise DataError(f"{self.root} has no mask for {file}. Add {file.stem}.png.")
+        frame, masks = _Frame(file, preprocessing), {}
+        for path, suffix, folders in found:
+            name = suffix or next((name for name in folders if name not in places), "object")
+            if (name := "object" if self._are_trimaps else name) in masks:
+                raise DataError(f"{self.root} has two masks of {name!r} for {file}. Keep one.")
+            masks[name] = frame.mask(path, self._are_trimaps)
+        whole = (
+            masks.pop("object") if "object" in masks else np.logical_or.reduce(list(masks.values()))
+        )
+        return _visible(whole, masks)
+
+
+def _visible(whole: np.ndarray, parts: dict[str, np.ndarray]) -> Regions:
+    return Regions(whole if whole.any() else None, {k: v for k, v in parts.items() if v.any()})

@@ -1,0 +1,1 @@
+"""Metrics for explanations. Each is written once, against `pcx.interpretation.Explained`."""

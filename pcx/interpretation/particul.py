@@ -1,0 +1,97 @@
+"""PARTICUL's part detectors (Xu-Darme et al. 2022), and CODE, which detects OOD input by them."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy.stats import logistic
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pcx.data.classes import Classes
+from pcx.interpretation.method import Method, Response
+from pcx.progress import progress_bar
+from pcx.relevance.private import own_torch_state
+
+_BATCH = 32
+
+
+def detector_loss(responses: Tensor) -> Tensor:
+    """Each detector should fire in one small place, and no two in the same."""
+    shares = responses.flatten(2).softmax(2).view_as(responses)
+    nearby = functional.avg_pool2d(shares, 3, 1, 1, divisor_override=1)
+    return -nearby.amax((2, 3)).mean() + (shares.sum(1).amax((1, 2)) - 1).relu().mean()
+
+
+class Particul(Method):
+    """`n_parts` detectors on `layer`, learned without labels. A unit's weight is its confidence."""
+
+    needs_fit = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layer: str | None = None,
+        classes: Classes = None,
+        *,
+        n_parts: int = 4,
+        steps: int = 300,
+        random_state: int = 0,
+    ) -> None:
+        super().__init__(model, layer, classes)
+        self.n_parts, self.steps, self.random_state = n_parts, steps, random_state
+
+    def fit(self, data: Any) -> Self:
+        groups = self._groups(*self.training_maps(data, self.random_state))
+        fitted = [self._fit_one(values) for values in progress_bar("Learning parts", True, groups)]
+        self.detectors_, self.centres_, self.spreads_ = map(torch.cat, zip(*fitted, strict=True))
+        self.needs_fit = False
+        return self
+
+    def _groups(self, values: Tensor, labels: Tensor) -> Any:
+        return [values]
+
+    def _fit_one(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        generator, channels = torch.Generator().manual_seed(self.random_state), values.shape[1]
+        with own_torch_state(values.device):
+            start = torch.rand(self.n_parts, channels, 1, 1, generator=generator) * 2 - 1
+            detectors = (start / channels**0.5).to(values).requires_grad_()
+            optimiser = torch.optim.RMSprop([detectors], 1e-3, weight_decay=1e-5)
+            for _ in range(self.steps):
+                rows = torch.randperm(len(values), generator=generator)[:_BATCH]
+                optimiser.zero_grad()
+                detector_loss(torch.conv2d(values[rows], detectors)).backward()
+                optimiser.step()
+        peaks = torch.conv2d(values, detectors.detach()).amax((2, 3)).T.cpu().double().numpy()
+        fits = [logistic.fit(own) if np.ptp(own) > 1e-6 else (own[0], 1.0) for own in peaks]
+        centres, spreads = values.new_tensor(np.array(fits)).T
+        return detectors.detach(), centres, spreads
+
+    def fields(self, layers: list[Tensor], logits: Tensor) -> list[Tensor]:
+        return [torch.conv2d(layers[0], self.detectors_)]
+
+    def weights(self, x: Tensor, response: Response, labels: Tensor) -> Tensor:
+        return self.confidences(response)
+
+    def confidences(self, response: Response) -> Tensor:
+        return torch.sigmoid((response.peaks()[0] - self.centres_) / self.spreads_)
+
+
+class CODE(Particul):
+    """Each class has its own detectors (Xu-Darme et al. 2023)."""
+
+    def _groups(self, values: Tensor, labels: Tensor) -> Any:
+        self._owners = labels.unique().repeat_interleave(self.n_parts)
+        return (values[labels == label] for label in labels.unique())
+
+    def weights(self, x: Tensor, response: Response, labels: Tensor) -> Tensor:
+        return self.confidences(response) * (self._owners == labels[:, None])
+
+    def outlier_scores(self, data: Any) -> np.ndarray:
+        """Minus each class's mean confidence, weighted by the class's probability."""
+        self.require_fitted()
+        parts = [
+            (response.logits.softmax(1)[:, self._owners] * self.confidences(response)).sum(1)
+            for response, _ in self.passes(self.open(data))
+        ]
+        return -torch.cat(parts).cpu().numpy() / self.n_parts

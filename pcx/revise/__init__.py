@@ -1,0 +1,1 @@
+"""Removing a shortcut from a model."""
