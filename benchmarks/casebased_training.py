@@ -97,7 +97,14 @@ def by_pcx(name, train, weights, seed, folder, **more):
     model = getattr(pcx.casebased, name)(backbone, 20, **head)
     start = time.perf_counter()
     model.fit(
-        train, **recipe, **more, batch_size=BATCH, passes=1, augment="mirror", random_state=seed
+        train,
+        **recipe,
+        **more,
+        batch_size=BATCH,
+        passes=1,
+        augment="mirror",
+        random_state=seed,
+        progress=False,
     )
     seconds = time.perf_counter() - start
     model.save(folder)
@@ -117,8 +124,6 @@ if __name__ == "__main__":
     for name in options.models:
         for seed in options.seeds:
             for tool in options.tools:
-                if (name, tool) == ("ProtoTree", "pcx-random"):
-                    continue  # a tree always starts at random
                 folder = options.cache / f"{tool}-{name}-{seed}"
                 model, seconds = TOOLS[tool](name, train, weights, seed, folder)
                 with torch.no_grad():

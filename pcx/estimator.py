@@ -31,7 +31,7 @@ from pcx.memorisation import fit_with_views
 from pcx.prototypes.bank import POWER
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.crossfit import Recipe
-from pcx.prototypes.fitting import Fit, fit_prototypes
+from pcx.prototypes.fitting import Fit, fit_prototypes, usable
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
 from pcx.results import Prediction
@@ -256,6 +256,12 @@ class PCX(BaseEstimator):
             (members.label, members.require_prototype(prototype)), mark, name
         )
         return self
+
+    def marked_samples(self, mark: str = "spurious") -> np.ndarray:
+        """The data set indices of the training samples behind the prototypes with this mark."""
+        self._require_fitted()
+        marks = self.fit_.notes.of_samples(self.store_.predictions, self.fit_.prototype)[1]
+        return self.store_.indices[(marks == mark) & usable(self.store_, self.layer_)]
 
     def name_concept(self, concept: int, name: str) -> Self:
         self.fit_.notes.set_concept(self.concepts.ids([concept])[0], name)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pcx.data.preprocessing import Preprocessing
 from pcx.errors import ModelError
+from pcx.relevance.shift import restore_shifts
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FORMS = (
@@ -33,22 +34,26 @@ def load_model(
     `.safetensors`) to use in place of the pretrained weights. Without either, the weights of a
     timm or torchvision model are random.
     """
-    state = None if weights is None else _read_weights(Path(weights))
+    state = None if weights is None else read_weights(Path(weights))
     file, _, function = name.rpartition(":")
     model = (
         _from_file(Path(file), function)
         if file.endswith(".py")
         else _from_hub(name, state, pretrained and state is None)
     )
-    if state is not None:
-        try:
-            model.load_state_dict(state)
-        except RuntimeError as error:
-            raise ModelError(
-                f"{weights} does not fit {name}. Name the model that the weights were saved "
-                f"from. {str(error)[:400]}"
-            ) from error
-    return model.eval()
+    return (model if state is None else with_weights(model, state, weights, name)).eval()
+
+
+def with_weights(model: nn.Module, state: Mapping[str, Tensor], path: Any, name: str) -> nn.Module:
+    try:
+        restore_shifts(model, state)
+        model.load_state_dict(state)
+    except (RuntimeError, AttributeError) as error:
+        raise ModelError(
+            f"{path} does not fit {name}. Name the model that the weights were saved "
+            f"from. {str(error)[:400]}"
+        ) from error
+    return model
 
 
 def is_hub_name(name: object) -> bool:
@@ -152,7 +157,7 @@ def _from_file(path: Path, function: str) -> nn.Module:
     return model
 
 
-def _read_weights(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise ModelError(f"There is no weights file {path}. Check the path.")
     remedy = "Save them with torch.save(model.state_dict(), path)."

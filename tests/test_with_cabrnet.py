@@ -204,6 +204,7 @@ def test_perturbation_and_pointing_equal_its_own_on_a_checkpoint(pair, name):
         peer.extractor.add_on[-2].weight.data *= 0.3
         z = peer.extractor(Preprocessing(48)(image)[None])[0].flatten(1).T
         peer.classifier.prototypes.data = z[: peer.num_prototypes, :, None, None] + 0.01
+        peer.classifier.prototypes.data[4:] += 0.01
         if name == "ProtoPNet":
             peer.classifier.last_layer.weight.data.relu_()
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
 from pcx.plots import style
@@ -74,3 +76,19 @@ def plot_parts(coverage: pd.DataFrame, ax: Axes | None) -> Axes:
     ax.set_axisbelow(True)
     style.legend_beside(ax)
     return ax
+
+
+def plot_bars(table: pd.DataFrame) -> Figure:
+    """A panel for each column, and in it a bar for each row."""
+    size = (1.4 + 2.1 * table.shape[1], 0.9 + 0.35 * len(table))
+    figure, axes = plt.subplots(1, table.shape[1], figsize=size, sharey=True, layout="constrained")
+    colours = [style.GREY] + [style.BLUE] * (len(table) - 1)
+    for ax, (name, values) in zip(axes, table.items(), strict=True):
+        bars = ax.barh([style.plain(str(row)) for row in table.index], values, color=colours)
+        ax.bar_label(bars, fmt="%.1f", padding=2, fontsize=9)
+        ax.set_title(name, fontsize=10)
+        ax.set(xticks=[])
+        ax.margins(x=0.25)
+        ax.spines[["top", "right", "bottom"]].set_visible(False)
+    axes[0].invert_yaxis()
+    return figure

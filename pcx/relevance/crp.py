@@ -163,6 +163,14 @@ class CRP:
             # A neuron's relevance is its activation, which may be negative.
             return shared.heatmap(None, {found: mask * activation.sign()}).cpu().numpy()
 
+    def direction_heatmap(self, inputs: Inputs, layer: str, vector: np.ndarray) -> np.ndarray:
+        """What drives a layer's positive activations along `vector`, for one input."""
+        with self._propagation(inputs, [layer]) as (shared, layers):
+            found = layers[layer]
+            mask = (shared.activation(found) > 0).to(shared.activation(found).dtype)
+            found.concepts_first(mask).movedim(1, -1).mul_(mask.new_tensor(vector))
+            return shared.heatmap(None, {found: mask})[0].relu().cpu().numpy()
+
     @contextmanager
     def _propagation(
         self, inputs: Inputs, names: Sequence[str]

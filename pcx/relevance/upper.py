@@ -17,8 +17,10 @@ from pcx.relevance.signature import parts_of, plain_logits
 
 
 @contextmanager
-def editing(model: nn.Module, site: Site, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """For one pass, `edit` replaces what the model computes at `site`."""
+def editing(
+    model: nn.Module, site: Site, edit: Callable[[Tensor], Tensor], before_own: bool
+) -> Iterator[None]:
+    """For one pass, `edit` replaces the output at `site`, before or after the module's hooks."""
     calls = count()
 
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
@@ -26,7 +28,7 @@ def editing(model: nn.Module, site: Site, edit: Callable[[Tensor], Tensor]) -> I
             return None
         return with_part(output, site.part, edit(parts_of(output)[site.part]))
 
-    with model.get_submodule(site.module).register_forward_hook(hook):
+    with model.get_submodule(site.module).register_forward_hook(hook, prepend=before_own):
         yield
 
 
@@ -36,6 +38,8 @@ class Upper:
     The model is not cut. Below the layer it runs on one sample, whose output is thrown away.
     `model` is a copy of the engine's, and may be trained.
     """
+
+    before_own_hooks = False
 
     def __init__(self, model: nn.Module, engine: Engine, layer: Layer, example: Inputs) -> None:
         self.model, self.layer, self._output = model, layer, engine.network.output
@@ -74,5 +78,5 @@ class Upper:
             )
             return changed.clone(memory_format=torch.contiguous_format)
 
-        with editing(self.model, layer.site, in_own_layout):
+        with editing(self.model, layer.site, in_own_layout, self.before_own_hooks):
             return plain_logits(self.model, self._place(inputs), self._output, samples)

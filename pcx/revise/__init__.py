@@ -1,1 +1,7 @@
-"""Removing a shortcut from a model."""
+"""Removing a shortcut from a model (Reveal to Revise; Pahde et al. 2023)."""
+
+from pcx.revise.comparison import Comparison, compare
+from pcx.revise.corrections import correct, load
+from pcx.revise.direction import Direction, find_direction
+
+__all__ = ["Comparison", "Direction", "compare", "correct", "find_direction", "load"]

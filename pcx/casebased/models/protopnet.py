@@ -11,19 +11,17 @@ from pcx.casebased.model import AddOn, CaseBasedModel, Network, require_count
 from pcx.casebased.parts.heads import LinearHead
 from pcx.casebased.parts.similarity import Euclidean
 from pcx.casebased.training.feed import Feed
-from pcx.casebased.training.plan import Change, Epoch, Outcome, Recipe, Step
+from pcx.casebased.training.plan import Change, Epoch, Outcome, ProjectedRecipe, Recipe, Step
 from pcx.casebased.training.projection import project, scan
 from pcx.casebased.training.start import start_on_patches
 from pcx.errors import ModelError
 
 
-class PhasedRecipe(Recipe):
+class PhasedRecipe(ProjectedRecipe):
     """Warm-up on a frozen backbone, joint training, projection, and then the head alone.
 
     rate, backbone_rate, head_rate : the joint phase divides them by ten every `decay_every` epochs.
     cluster, separation, l1 : the weights of these terms of the loss.
-    start : an untrained model's prototypes start on "patches" of their class, or at "random".
-    distinct : project no two prototypes onto the same patch.
     """
 
     batch_size: PositiveInt = 80
@@ -38,8 +36,6 @@ class PhasedRecipe(Recipe):
     cluster: float = 0.8
     separation: float = -0.08
     l1: NonNegativeFloat = 1e-4
-    start: Literal["patches", "random"] = "patches"
-    distinct: bool = False
 
     def loss_weights(self) -> dict[str, float]:
         terms = self.model_dump(
@@ -57,10 +53,6 @@ class PhasedRecipe(Recipe):
         return Epoch(
             "joint" if joint >= 0 else "warm-up", rates, self.loss_weights(), decay, **options
         )
-
-    def first_steps(self, model: Any) -> list[Step]:
-        start = Change("start", lambda feed: model.is_trained or model.start_on_patches(feed))
-        return [start] if self.start == "patches" else []
 
     def tune_head(self) -> list[Step]:
         return [Epoch("head", {"head": self.head_rate}, self.loss_weights())] * self.head_epochs

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from pcx.casebased.model import AddOn, CaseBasedModel, Network, require_count
 from pcx.casebased.parts.similarity import Euclidean
 from pcx.casebased.parts.tree import TreeHead
-from pcx.casebased.training.plan import Change, Epoch, Outcome, Recipe, Step
+from pcx.casebased.training.feed import Feed
+from pcx.casebased.training.plan import Change, Epoch, Outcome, ProjectedRecipe, Step
 from pcx.casebased.training.projection import project
+from pcx.casebased.training.start import start_tree
 from pcx.errors import ModelError
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ MAX_DEPTH = 16
 Inference = Literal["soft", "sample_max", "greedy"]
 
 
-class ProtoTreeRecipe(Recipe):
+class ProtoTreeRecipe(ProjectedRecipe):
     """In the warm-up, only the last block of the backbone learns with the tree.
 
     halve_at : the epochs from which the rates are halved.
@@ -34,7 +36,6 @@ class ProtoTreeRecipe(Recipe):
     backbone_rate: NonNegativeFloat = 1e-5
     halve_at: list[NonNegativeInt] = Field(default=[60, 70, 80, 90])
     prune_below: float | None = Field(None, ge=0, lt=1)
-    distinct: bool = False
 
 
 class ProtoTree(CaseBasedModel):
@@ -120,7 +121,7 @@ class ProtoTree(CaseBasedModel):
         )
 
     def plan(self, recipe: Any) -> list[Step]:
-        steps: list[Step] = []
+        steps = recipe.first_steps(self)
         for number in range(recipe.warm_up_epochs + recipe.joint_epochs):
             joint = number >= recipe.warm_up_epochs
             rates: Any = dict.fromkeys(["late", "add_on", "prototypes"], recipe.rate)
@@ -135,6 +136,9 @@ class ProtoTree(CaseBasedModel):
             Change("pruning", lambda _: self.prune(recipe.prune_below)),
             Change("projection", partial(project, self, distinct=recipe.distinct)),
         ]
+
+    def start_on_patches(self, feed: Feed) -> None:
+        start_tree(self, feed)
 
     def prune(self, below: float | None = None) -> "ProtoTree":
         """Remove the leaves that are no surer of a class than `below`, and needless branches."""

@@ -60,3 +60,18 @@ class Outcome(NamedTuple):
     class_scores: Tensor
     terms: dict[str, Tensor]
     after_step: Callable[[int, int], None] | None = None  # gets the batch's number, and how many
+
+
+class ProjectedRecipe(Recipe):
+    """For the models whose prototypes end as patches.
+
+    start : an untrained model's prototypes start near "patches" of their classes, or at "random".
+    distinct : project no two prototypes onto the same patch.
+    """
+
+    start: Literal["patches", "random"] = "patches"
+    distinct: bool = False
+
+    def first_steps(self, model: Any) -> list[Step]:
+        start = Change("start", lambda feed: model.is_trained or model.start_on_patches(feed))
+        return [start] if self.start == "patches" else []

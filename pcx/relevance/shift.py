@@ -1,0 +1,90 @@
+"""P-ClArC's shift as a part of a model. Its numbers are buffers, so the state dict holds them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pcx.errors import ModelError
+from pcx.relevance.network import with_part
+from pcx.relevance.private import device_of
+from pcx.relevance.signature import parts_of
+
+VERSION = 1
+Pooling = Literal["mean", "max"]
+_LAYOUT, _NUMBERS = "_layout", ("vector", "level", "meter", "gate")
+
+
+def pooled(values: Tensor, pooling: Pooling) -> Tensor:
+    """`(samples, concepts)` from `(samples, concepts, *positions)`."""
+    flat = values.unsqueeze(-1).flatten(2)
+    return flat.mean(2) if pooling == "mean" else flat.amax(2)
+
+
+def shifted(
+    values: Tensor,
+    pooling: Pooling,
+    vector: Tensor,
+    level: Tensor,
+    meter: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """Move each sample along `vector`, alike at every position, until `meter` reads `level`.
+
+    The meter is by default the vector itself. With `gate`, weights and then a bias, only samples
+    for which that is positive move.
+    """
+    features = pooled(values, pooling)
+    step = level - features @ (vector if meter is None else meter)
+    if gate is not None:
+        step = step * (features.detach() @ gate[:-1] + gate[-1] > 0)
+    return values + (step[:, None] * vector).view(*features.shape, *[1] * (values.ndim - 2))
+
+
+@dataclass
+class Shift:
+    """A forward hook that reads the buffers whose names start with `name`."""
+
+    name: str
+    part: int
+    batch_axis: int
+    axis: int
+    pooling: Pooling
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        key, tensor = list(parts_of(output).items())[self.part]
+        numbers: Any = [getattr(module, f"{self.name}_{name}", None) for name in _NUMBERS]
+        axes = self.batch_axis, self.axis
+        moved = shifted(tensor.movedim(axes, (0, 1)), self.pooling, *numbers)
+        return with_part(output, key, moved.movedim((0, 1), axes))
+
+
+def attach(module: nn.Module, layout: list[int], numbers: Mapping[str, Tensor]) -> None:
+    """`layout` is the output's part, its batch and concept axis, and whether to pool by maximum."""
+    name = f"clarc{sum(key.endswith(_LAYOUT) for key in module._buffers)}"
+    module.register_buffer(name + _LAYOUT, torch.tensor([VERSION, *layout]))
+    for key, tensor in numbers.items():
+        module.register_buffer(f"{name}_{key}", tensor)
+    part, batch_axis, axis, by_maximum = layout
+    module.register_forward_hook(
+        Shift(name, part, batch_axis, axis, "max" if by_maximum else "mean")
+    )
+
+
+def restore_shifts(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Give `model` the shifts that a state dict holds."""
+    for key in sorted(state.keys() - model.state_dict().keys(), key=lambda key: (len(key), key)):
+        owner, _, name = key.rpartition(".")
+        if name.startswith("clarc") and name.endswith(_LAYOUT):
+            version, *layout = state[key].tolist()
+            if version > VERSION:
+                raise ModelError(
+                    f"{key} has format version {version}, which is newer. Upgrade pcx."
+                )
+            keys = {part: f"{key.removesuffix(_LAYOUT)}_{part}" for part in _NUMBERS}
+            numbers = {
+                k: state[own].to(device_of(model)) for k, own in keys.items() if own in state
+            }
+            attach(model.get_submodule(owner), layout, numbers)
