@@ -1,4 +1,7 @@
-"""Trains the models of the explanation table: a head on ResNet-18, a ProtoPNet and a ProtoTree."""
+"""The models of the explanation table: a head on ResNet-18, and for pets two case-based models.
+
+Those for the birds come from `casebased_training.py`.
+"""
 
 from pathlib import Path
 
@@ -36,7 +39,7 @@ if __name__ == "__main__":
         torch.save(
             with_new_head("timm/resnet18.tv_in1k", batches).state_dict(), folder / "plain.pt"
         )
-        for kind in ("protopnet", "prototree"):
+        for kind in ("protopnet", "prototree") if name == "pets" else ():
             config = CONFIGS / f"cub_{kind}.yaml"
             trained = train_from_config(config, folder / kind, options.data / name, "cpu", False)
             print(f"{name}, {kind}: {trained.test_accuracy:.1%}", flush=True)

@@ -18,7 +18,7 @@ from zennit.core import Composite
 from pcx.analysis.audit import MIN_SCORE, Audit, audit
 from pcx.analysis.samples import sample_table
 from pcx.binding import REFIT, Binding, require_model
-from pcx.data.classes import Classes, label_problem
+from pcx.data.classes import Classes, is_wordnet, label_problem
 from pcx.data.opening import open_source
 from pcx.data.sources import Source
 from pcx.errors import DataError, NotFittedError, PCXError
@@ -28,6 +28,8 @@ from pcx.explanation.strategies import Strategies
 from pcx.extraction.extract import fill_store
 from pcx.extraction.extractor import Extractor, Target, build_extractor
 from pcx.memorisation import fit_with_views
+from pcx.parallel.cluster import open_pool
+from pcx.parallel.pool import Pool
 from pcx.prototypes.bank import POWER
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.crossfit import Recipe
@@ -35,9 +37,10 @@ from pcx.prototypes.fitting import Fit, fit_prototypes, usable
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
 from pcx.results import Prediction
+from pcx.store.classes import ClassFolder
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
-from pcx.store.runs import read_run, write_run
+from pcx.store.runs import RunShelf, read_run, write_run
 from pcx.summary import Summary, summarise
 from pcx.validation import judge, predicted_rows
 
@@ -87,6 +90,9 @@ class PCX(BaseEstimator):
         The composite for heatmaps; see `CRP` for the default.
     overwrite
         Replace a `store` that was made with other settings, instead of refusing it.
+    backend, address
+        "ray" shares extraction and fitting among the workers of the Ray cluster at `address`, or
+        of a new one on this machine.
 
     Attributes
     ----------
@@ -117,6 +123,8 @@ class PCX(BaseEstimator):
         output: int | str | None = None,
         heatmap_composite: str | Composite | None = None,
         overwrite: bool = False,
+        backend: Literal["local", "ray"] = "local",
+        address: str | None = None,
         progress: bool = True,
     ) -> None:
         self.model = model
@@ -140,30 +148,62 @@ class PCX(BaseEstimator):
         self.output = output
         self.heatmap_composite = heatmap_composite
         self.overwrite = overwrite
+        self.backend = backend
+        self.address = address
         self.progress = progress
 
     def fit(self, data: Any) -> Self:
         """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder or a `RelevanceStore`."""
+        return self._fit(data, None)
+
+    def update(self, data: Any, classes: Classes = None) -> Self:
+        """Fit on data that has grown, and extract only the samples that are new or changed.
+
+        `data` is all of it: a folder, or a data set with the new samples at its end. `classes`
+        is needed if it was given before and there are new ones. The calibration starts anew.
+        """
+        self._require_fitted()
+        self.binding_.checked_model()
+        source = open_source(data, None, self.binding_.transform)
+        known = self.store_.classes.outputs
+        if (
+            classes is None
+            and known != list(range(len(known)))
+            and not is_wordnet(source.class_names)
+        ):
+            if len(source.class_names or known) != len(known):
+                raise DataError("The data has new classes. Pass classes= with all model outputs.")
+            classes = known
+        earlier, settings = self.fit_, self.get_params(deep=False)
+        old_classes = self.store_.classes
+        try:
+            self.classes, self.layer = classes, self.layer_
+            self._fit(source, self.store_)
+        except BaseException:
+            self.set_params(**settings)
+            raise
+        self.fit_.adopt_notes(earlier, old_classes.labels_in(self.store_.classes))
+        return self
+
+    def _fit(self, data: Any, earlier: RelevanceStore | None) -> Self:
         self._check_settings()
-        if isinstance(data, RelevanceStore):
-            data = self._as_asked(data)
-            binding = self._bind(data, data.layer_name(self.layer))
-        else:
-            binding = self._extract(open_source(data, self.model, self.preprocessing))
-        seed = secrets.randbits(31) if self.random_state is None else self.random_state
-        recipes = [
-            Recipe(count, self.covariance_type, self.reg_covar, seed)
-            for count in prototype_counts(self.n_prototypes, binding.store.classes)
-        ]
-        fit = partial(
-            fit_prototypes,
-            binding.store,
-            binding.layer,
-            recipes,
-            self.power,
-            progress=self.progress,
-        )
-        self._adopt(binding, fit_with_views(fit, binding, seed, self.progress))
+        with open_pool(self.backend, self.address) as pool:
+            if isinstance(data, RelevanceStore):
+                data = self._as_asked(data)
+                binding = self._bind(data, data.layer_name(self.layer))
+            else:
+                source = open_source(data, self.model, self.preprocessing)
+                binding = self._extract(source, pool, earlier)
+            seed = secrets.randbits(31) if self.random_state is None else self.random_state
+            recipes = [
+                Recipe(count, self.covariance_type, self.reg_covar, seed)
+                for count in prototype_counts(self.n_prototypes, binding.store.classes)
+            ]
+            fit = partial(
+                fit_prototypes, binding.store, binding.layer, recipes, self.power,
+                progress=self.progress, pool=pool,
+            )  # fmt: skip
+            self._adopt(binding, fit_with_views(fit, binding, seed, self.progress))
         return self
 
     def calibrate(self, data: Any) -> Self:
@@ -293,6 +333,8 @@ class PCX(BaseEstimator):
         settings["n_prototypes"] = list(counts.items()) if isinstance(counts, Mapping) else counts
         settings["model_name"] = self.model_name_
         write_run(Path(path), self.store_, {**self.fit_.state(), "settings": settings})
+        if isinstance(self.mixtures_.states, ClassFolder):
+            self.mixtures_.move_to(RunShelf(Path(path)))
 
     @classmethod
     def load(
@@ -321,17 +363,21 @@ class PCX(BaseEstimator):
     def calibration_(self) -> str:
         return self.fit_.calibration.kind
 
-    def _extract(self, source: Source) -> Binding:
+    def _extract(self, source: Source, pool: Pool, earlier: RelevanceStore | None) -> Binding:
+        axis, output = self.concept_axis, self.output
+        if earlier is not None:
+            axis, output = earlier.concept_axis(self.layer), earlier.fingerprint["output"]
         extractor = build_extractor(
-            require_model(self.model), source, [self.layer], composite=self.composite,
-            classes=self.classes, class_names=self.class_names, labelled=not self.unlabelled,
-            device=self.device, precision=self.precision, output=self.output,
-            concept_axis=self.concept_axis, concept=self.concept,
+            require_model(self.model), source, [self.layer],
+            composite=self.composite, classes=self.classes, class_names=self.class_names,
+            labelled=not self.unlabelled, device=self.device, precision=self.precision,
+            output=output, concept_axis=axis, concept=self.concept,
         )  # fmt: skip
         prototype_counts(self.n_prototypes, extractor.classes)  # a mistake should not cost a pass
         target: Target = "prediction" if self.unlabelled else "label"
+        overwrite: Any = self.overwrite if earlier is None else "if different"
         store = fill_store(
-            extractor, source, self.store, target, self.overwrite, True, self.progress
+            extractor, source, self.store, target, overwrite, True, self.progress, pool, earlier
         )
         _require_matching_labels(store)
         return self._bind(store, store.layers[0], source, extractor)

@@ -38,7 +38,7 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, asked: list[int | No
     total, mixtures = len(store.classes), fit.bank.mixtures
     samples = np.bincount(store.targets, minlength=total)
     used = np.bincount(store.targets[usable(store, fit.layer)], minlength=total)
-    counts = [len(mixtures[c].weights_) if c in mixtures else 0 for c in range(total)]
+    counts = [len(mixtures.means(c)) if c in mixtures else 0 for c in range(total)]
     classes = pd.DataFrame(
         {
             "label": range(total),
@@ -50,7 +50,7 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, asked: list[int | No
         }
     )
     classes = classes[(samples > 0) | (total <= 2 * np.count_nonzero(samples))]
-    concepts = next(iter(mixtures.values())).means_.shape[1]
+    concepts = store.n_concepts(fit.layer)
     labelled = store.labels != NO_LABEL
     basis = "fitted by predicted class"
     if store.fingerprint["target"] == "label" and labelled.any():

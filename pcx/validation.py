@@ -7,6 +7,7 @@ import numpy as np
 
 from pcx.binding import REFIT, Binding
 from pcx.data.preprocessing import require_normalisation
+from pcx.data.transfer import sent_ahead
 from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE
 from pcx.prototypes.fitting import Fit
@@ -42,7 +43,8 @@ def predicted_rows(binding: Binding, data: Any, progress: bool) -> Rows:
     source = binding.open(data)
     extractor, parts = binding.extractor(source.example()), []
     with progress_bar("Predicting", progress and source.size != 1, total=source.size) as bar:
-        for batch in source.batches(extractor.engine.device):
+        device = extractor.engine.device
+        for _, batch in sent_ahead(source.batches(device), device):
             parts.append((batch.indices, *extractor.predicted(batch)))
             bar.update(len(batch.indices))
     rows = Rows(*map(np.concatenate, zip(*parts, strict=True)))

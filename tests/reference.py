@@ -2,6 +2,7 @@
 
 import copy
 
+import h5py
 import numpy as np
 import torch
 from torch import nn
@@ -141,3 +142,15 @@ def assert_conserved(store, layer=None):
     scale = np.abs(store.logits).max()
     assert scale > 0
     np.testing.assert_allclose(store.totals(layer), store.logits, atol=1e-3 * scale)
+
+
+def contents(path):
+    """Every array of an HDF5 file, and its attributes but for the random identifier."""
+    with h5py.File(path) as file:
+        found = {key: value for key, value in file.attrs.items() if key != "id"}
+        file.visititems(
+            lambda name, item: found.update(
+                {name: item[()] if isinstance(item, h5py.Dataset) else dict(item.attrs)}
+            )
+        )
+    return found

@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 from pcx.analysis import faults
 from pcx.analysis.faults import Fault, Samples
+from pcx.parallel.pool import Pool
 from pcx.progress import progress_bar
 from pcx.prototypes.bank import by_class, compress
 from pcx.prototypes.calibration import UNSCORED, measures_of
@@ -71,23 +72,27 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
     classes = dict(by_class(store.targets))
     centres = _Centres(store, fit, classes)
     found = list(_shared_strategies(store, fit))
-    for label, rows in progress_bar("Auditing", progress, classes.items()):
-        if label not in fit.bank.mixtures:
-            found.append(_never_predicted(store, fit, label, rows))
-        else:
-            vectors = store.vectors(fit.layer, rows)
-            samples, prototypes = _samples(store, fit, label, rows, vectors)
-            for fault in faults.find_faults(samples, min_score):
-                if fault.kind == faults.OUTLIERS:
-                    fault = centres.with_likely_class(fault, label, rows)
-                found.append(_describe(store, fit, label, rows, vectors, prototypes, fault))
+    found += [
+        _never_predicted(store, fit, c, r) for c, r in classes.items() if c not in fit.bank.mixtures
+    ]
+    labels = [label for label in classes if label in fit.bank.mixtures]
+    jobs = ((label, *_samples(store, fit, label, classes[label])) for label in labels)
+    results = Pool().map(lambda job: (*job, faults.find_faults(job[1], min_score)), jobs)
+    for label, _, vectors, prototypes, own in progress_bar(
+        "Auditing", progress, results, total=len(labels)
+    ):
+        for fault in own:
+            if fault.kind == faults.OUTLIERS:
+                fault = centres.with_likely_class(fault, label, classes[label])
+            found.append(_describe(store, fit, label, classes[label], vectors, prototypes, fault))
     ranked = sorted((f for f in found if f.score >= min_score), key=lambda f: -f.score)
     return Audit(pd.DataFrame(ranked, columns=Finding._fields).astype({"other_label": "Int64"}))
 
 
 def _samples(
-    store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray, vectors: np.ndarray
-) -> tuple[Samples, np.ndarray]:
+    store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray
+) -> tuple[Samples, np.ndarray, np.ndarray]:
+    vectors = store.vectors(fit.layer, rows)
     bank, totals, predictions = fit.bank, store.totals(fit.layer, rows), store.predictions[rows]
     labels = np.full(len(rows), label)
     match = bank.match(labels, vectors)
@@ -106,7 +111,7 @@ def _samples(
         as_predicted,
         evidence,
     )
-    return samples, match.prototype
+    return samples, vectors, match.prototype
 
 
 def _activations(store: RelevanceStore, layer: str, rows: np.ndarray) -> np.ndarray:
@@ -194,10 +199,12 @@ def _never_predicted(store: RelevanceStore, fit: Fit, label: int, rows: np.ndarr
 def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
     """For each class, its prototype that is most like one of a later class, if very much so."""
     bank, names = fit.bank, store.classes.names
-    owners: Any = np.array([(c, k) for c, m in bank.mixtures.items() for k in range(len(m.means_))])
-    means = normalize(
-        np.vstack([compress(m.means_, 1 / bank.power) for m in bank.mixtures.values()])
-    )
+    each = {
+        c: compress(bank.mixtures.means(c), 1 / bank.power).astype(np.float32)
+        for c in bank.mixtures
+    }
+    owners: Any = np.array([(c, k) for c, own in each.items() for k in range(len(own))])
+    means = normalize(np.vstack(list(each.values())))
     for label in bank.mixtures:
         cosines = means[owners[:, 0] == label] @ means.T * (owners[:, 0] > label)
         prototype, place = np.unravel_index(cosines.argmax(), cosines.shape)

@@ -17,12 +17,13 @@ from pcx.casebased.parts.similarity import Euclidean, Similarity
 from pcx.casebased.parts.sources import SourcePatches
 from pcx.casebased.training.plan import Epoch, Outcome, Recipe, Step
 from pcx.data.batches import main_input
-from pcx.data.classes import MAX_CLASSES, ClassMap
+from pcx.data.classes import ClassMap
 from pcx.data.display import Display
 from pcx.data.opening import open_source
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.sources import Source
 from pcx.errors import ModelError
+from pcx.limits import MAX_CLASSES
 from pcx.progress import progress_bar
 from pcx.relevance.inference import fast_inference
 from pcx.relevance.private import device_of
@@ -110,6 +111,12 @@ class CaseBasedModel(nn.Module):
         if isinstance(self.similarity, Euclidean):
             self.similarity.rounding = None
         return "scores"
+
+    def support(self, scores: Tensor, labels: Tensor | int) -> Tensor:
+        """How much each prototype speaks for a class under a linear head: its points."""
+        if isinstance(self.similarity, Euclidean) and self.similarity.activation == "linear":
+            scores = 1 / (1 - scores)  # minus a distance is never positive
+        return scores * self.head.weights()[labels].detach()
 
     def require_explainable(self) -> None:
         """Refuse a model whose class scores do not follow from its prototype scores."""
@@ -205,7 +212,7 @@ class CaseBasedModel(nn.Module):
 
     def judge(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Class scores and prototype scores for a batch of feature maps."""
-        scores = self.score(z)
+        scores = self.scores(self.score(z))
         if not scores.isfinite().all():
             raise ModelError("A prototype score is NaN or infinite. Check inputs and weights.")
         return self.decide(scores), scores

@@ -19,9 +19,7 @@ def fit(
     n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
     classes: options.Classes = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="Fit by predicted class.")] = False,
-    calibration: Annotated[
-        Path | None, Option(exists=True, help="Held-out images, for a guaranteed rate.")
-    ] = None,
+    calibration: options.Calibration = None,
     false_alarm_rate: Annotated[float, Option(help="Share of ordinary images to flag.")] = 0.05,
     size: options.Size = None,
     mean: options.Mean = None,
@@ -32,6 +30,7 @@ def fit(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a run that was made with other settings.")
     ] = False,
+    ray: options.Ray = None,
 ) -> None:
     """Find a model's prototypes on its training images. Run it again to resume."""
     options.require_output(out)
@@ -61,11 +60,12 @@ def fit(
         precision=precision,
         random_state=random_state,
         overwrite=overwrite,
+        **options.backend(ray),
     ).fit(source)
     if calibration is not None:
         run.calibrate(calibration)
     if not overwrite:
-        _keep_notes(run, out)
+        _keep_notes(run, out, calibration)
     run.save(out)
     summary = repr(run)
     if store != out:
@@ -73,12 +73,52 @@ def fit(
     options.show(summary, out)
 
 
-def _keep_notes(run: Any, path: Path) -> None:
+def update(
+    run: options.Run,
+    data: Annotated[
+        Path | None, Option(help="All training images. By default the run's folder.")
+    ] = None,
+    model: options.RunModel = None,
+    weights: options.Weights = None,
+    classes: options.Classes = None,
+    calibration: options.Calibration = None,
+    device: options.Device = None,
+    ray: options.Ray = None,
+) -> None:
+    """Fit a run again after images or classes were added. Only the new images are extracted."""
+    from pcx.cli.classes import classes_for
+
+    fitted = options.open_run(run, model, weights, device, None)
+    if (folder := data or fitted.store_.description["root"]) is None:
+        raise PCXError(f"{run} was not made from a folder. Give all training images with --data.")
+    _require_calibration(fitted, calibration, run)
+    store = run.with_name(f".{run.name}.vectors")
+    fitted.set_params(store=store, **options.backend(ray)).update(
+        folder, classes_for(classes, Path(folder))
+    )
+    if calibration is not None:
+        fitted.calibrate(calibration)
+    fitted.save(run)
+    summary = repr(fitted)
+    store.unlink()
+    options.show(summary, run)
+
+
+def _require_calibration(earlier: Any, calibration: Path | None, path: Path) -> None:
+    if calibration is None and earlier.calibration_ == "held-out":
+        raise PCXError(
+            f"{path} was calibrated on held-out images, which fitting again would undo. Give "
+            "--calibration, or fit with --overwrite."
+        )
+
+
+def _keep_notes(run: Any, path: Path, calibration: Path | None) -> None:
     """Fitting again must not silently drop the names and marks in the file."""
     from pcx.store.runs import holds_run
 
     if holds_run(path):
-        earlier = type(run).load(path).fit_
+        _require_calibration(loaded := type(run).load(path), calibration, path)
+        earlier = loaded.fit_
         if not earlier.notes_apply_to(run.fit_):
             raise PCXError(
                 f"{path} has names or marks for prototypes that these settings would change. "

@@ -12,6 +12,8 @@ from pcx import __version__
 from pcx.cli import evaluate, fit, inspect, train
 from pcx.errors import PCXError
 
+_INTERRUPTED = 130
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -21,6 +23,7 @@ app = typer.Typer(
 for command in (
     fit.demo,
     fit.fit,
+    fit.update,
     fit.predict,
     inspect.explain,
     inspect.audit,
@@ -44,12 +47,28 @@ def about(
         raise typer.Exit
 
 
+def _with_ray_address(words: list[str]) -> list[str]:
+    """typer has no options whose value may be left out."""
+    following = [*words[1:], "-"]
+    return [
+        "--ray=local" if word == "--ray" and after.startswith("-") else word
+        for word, after in zip(words, following, strict=False)
+    ]
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on a narrow encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        app(prog_name="pcx")
+        app(_with_ray_address(sys.argv[1:]), prog_name="pcx")
+    except SystemExit as ending:
+        if ending.code == _INTERRUPTED:
+            print(
+                "\nInterrupted. fit, update and train resume if you run them again.",
+                file=sys.stderr,
+            )
+        raise
     except Exception as error:
         if os.environ.get("PCX_DEBUG"):
             raise

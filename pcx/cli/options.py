@@ -35,6 +35,12 @@ Layer = Annotated[str | None, Option(help="By default the last feature map.")]
 Classes = Annotated[
     str | None, Option(help="Each folder's model output: 3,5,8 or cat=281,dog=207 or a CSV file.")
 ]
+Calibration = Annotated[
+    Path | None, Option(exists=True, help="Held-out images, for a guaranteed rate.")
+]
+Ray = Annotated[
+    str | None, Option(metavar="[ADDRESS]", help="Share the work on a Ray cluster, or a local Ray.")
+]
 Precision = Annotated[str, Option(help="float32, or bfloat16 for speed.")]
 Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
 Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
@@ -46,6 +52,10 @@ def pick_device(device: str | None) -> str:
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return device or (accelerator.type if accelerator else "cpu")
+
+
+def backend(ray: str | None) -> dict[str, Any]:
+    return {"backend": "ray", "address": ray} if ray else {}
 
 
 def require_output(path: Path, *inputs: Path) -> None:

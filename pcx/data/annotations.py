@@ -108,8 +108,8 @@ class CubAnnotations:
             seen = self._points[(self._points.index == id_) & (self._points["visible"] > 0)]
             parts = {self._names[row.part]: frame.disc(row.x, row.y) for row in seen.itertuples()}
         if self._segmentations is None:
-            return _visible(frame.box(*self._boxes.loc[id_]), parts)
-        return _visible(frame.mask((self._segmentations / listed).with_suffix(".png")), parts)
+            return visible(frame.box(*self._boxes.loc[id_]), parts)
+        return visible(frame.mask((self._segmentations / listed).with_suffix(".png")), parts)
 
 
 def _key(file: Path) -> tuple[str, str]:
@@ -154,8 +154,8 @@ class MaskFolder:
         whole = (
             masks.pop("object") if "object" in masks else np.logical_or.reduce(list(masks.values()))
         )
-        return _visible(whole, masks)
+        return visible(whole, masks)
 
 
-def _visible(whole: np.ndarray, parts: dict[str, np.ndarray]) -> Regions:
+def visible(whole: np.ndarray, parts: dict[str, np.ndarray]) -> Regions:
     return Regions(whole if whole.any() else None, {k: v for k, v in parts.items() if v.any()})

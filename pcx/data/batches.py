@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     labels: Any  # as the loader gave them; None without labels
     indices: np.ndarray  # each row's place in the data set
 
+    def rows(self, rows: slice) -> "Batch":
+        labels = None if self.labels is None else self.labels[rows]
+        return Batch(take(self.inputs, rows), labels, self.indices[rows])
+
 
 def split_batch(item: Any) -> tuple[Inputs, Any]:
     """Inputs and labels from a tensor, a dict, or a tuple that starts with both."""

@@ -10,10 +10,9 @@ import numpy as np
 
 from pcx.data.batches import NO_LABEL
 from pcx.errors import DataError
+from pcx.limits import MAX_CLASSES
 
 Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
-
-MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,11 @@ class ClassMap:
             f"name such as {self.names[0]!r}."
         )
 
+    def labels_in(self, wider: "ClassMap") -> list[int]:
+        """The label that each of these classes has in a map with more."""
+        labels = {output: label for label, output in enumerate(wider.outputs)}
+        return [labels[output] for output in self.outputs]
+
     def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:
         if (unknown := (labels < NO_LABEL) | (labels >= len(self))).any():
             row = unknown.argmax()
@@ -67,7 +71,7 @@ def map_classes(
     if n_outputs > MAX_CLASSES:
         raise DataError(f"The model has {n_outputs:,} outputs; the limit is {MAX_CLASSES:,}.")
     own = folders or []
-    if own and n_outputs == 1000 and all(re.fullmatch(r"[nN]\d{8}", name) for name in own):
+    if n_outputs == 1000 and is_wordnet(own):
         known = _imagenet()
         missing = [name for name in own if name.lower() not in known]
         if missing and classes is None:
@@ -90,6 +94,10 @@ def map_classes(
     others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
     chosen = [str(name) for name in (own if names is None else names)]
     return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
+
+
+def is_wordnet(folders: list[str] | None) -> bool:
+    return all(re.fullmatch(r"[nN]\d{8}", name) for name in folders or [""])
 
 
 def _outputs(classes: Classes, folders: list[str] | None, n_outputs: int) -> list[int]:
@@ -153,3 +161,14 @@ def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
         "model output for each label, check the weights and the preprocessing, or fit by "
         "predicted class (unlabelled=True, --unlabelled)."
     )
+
+
+def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | None) -> None:
+    """Folders are numbered in order, so a missing one shifts the labels of those after it."""
+    labels = {name: label for label, name in reversed(list(enumerate(known or ())))}
+    for label, name in enumerate(given or ()):
+        if name in labels and (known or ())[label : label + 1] not in ([name], (name,)):
+            raise DataError(
+                f"The class {name!r} has the label {label} in this data, but had {labels[name]}. "
+                "Give both sets the same class folders; they may be empty."
+            )

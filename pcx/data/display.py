@@ -33,6 +33,15 @@ class Display:
             return cls(np.zeros(1), np.full(1, full))
         return cls(low, np.maximum(high, low + 1e-12))
 
+    def holds(self, x: Tensor) -> bool:
+        """Whether these images have its channels, and lie between its black and white."""
+        if self.black.size not in (1, x.shape[1]):
+            return False
+        return bool(
+            (self.to_inputs(self.to_pixels(x)) - x).abs().max()
+            <= np.max(self.white - self.black) / 100
+        )
+
     def to_pixels(self, x: Tensor) -> Tensor:
         """Images `(..., channels, height, width)` as whole numbers from 0 to 255."""
         black, white = self._ends(x)

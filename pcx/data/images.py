@@ -12,12 +12,12 @@ from torch.utils.data import Dataset
 
 from pcx.data.batches import NO_LABEL
 from pcx.errors import DataError
+from pcx.limits import MAX_PIXELS
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
     | {".ppm", ".pgm"}
 )
-MAX_PIXELS = 150_000_000
 
 
 def read_image(path: str | Path) -> Image.Image:

@@ -11,8 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pcx.errors import DataError, MismatchError
-
-MAX_SIDE = 8_192
+from pcx.limits import MAX_SIDE
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -67,6 +68,10 @@ class Source:
         """The mean and deviation by which images were normalised, where that is known."""
         return normalisation_of(self.transform)
 
+    def relative_files(self) -> list[str] | None:
+        """Each row's image file, within `root` if there is one."""
+        return None
+
     @property
     def preprocessing(self) -> Preprocessing | None:
         """How image files become samples, if a file can hold that."""
@@ -109,7 +114,7 @@ class Indexed(Source):
         if plain and getattr(inner, "target_transform", None) is None:
             self.samples = [inner.samples[i] for i in positions]
             self.files = [str(file) for file, _ in self.samples]
-            self.root = inner.root and str(inner.root)
+            self.root = inner.root and str(Path(inner.root).absolute())
 
     def restricted(self, indices: np.ndarray) -> "Indexed":
         other = copy.copy(self)
@@ -179,9 +184,23 @@ class Indexed(Source):
     def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
         return self.batches_of(self.indices[start:], device)
 
+    def batch_size(self, device: torch.device) -> int:
+        size = super().batch_size(device)
+        return min(size, getattr(self.loader, "batch_size", None) or size)
+
+    def relative_files(self) -> list[str] | None:
+        if not self.files:
+            return None
+        files = (Path(self.files[index]).absolute() for index in self.indices)
+        return [(file.relative_to(self.root) if self.root else file).as_posix() for file in files]
+
+    def without_workers(self) -> "Indexed":
+        other = copy.copy(self)
+        other.loader = None
+        return other
+
     def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
         size = self.batch_size(device)
-        size = min(size, getattr(self.loader, "batch_size", None) or size)
         groups = [indices[i : i + size] for i in range(0, len(indices), size)]
         return self.load_groups(groups, device, torch.Generator())  # spares the caller's generator
 
@@ -207,20 +226,24 @@ class Indexed(Source):
             worker_init_fn=getattr(self.loader, "worker_init_fn", None),
             multiprocessing_context=getattr(self.loader, "multiprocessing_context", None),
         )
-        for group, item in zip(groups, loader, strict=True):
-            yield Batch(*split_batch(item), group)
+        with loader_faults(ConnectionError, EOFError, FileNotFoundError):
+            for group, item in zip(groups, loader, strict=True):
+                yield Batch(*split_batch(item), group)
 
     def checksums(self, batch: Batch) -> np.ndarray:
         return self.file_checksums(batch.indices) if self.files else super().checksums(batch)
 
     def file_checksums(self, indices: np.ndarray) -> np.ndarray:
         assert self.samples is not None
-        samples = [self.samples[index] for index in indices]
-        contents = (Path(file).read_bytes() for file, _ in samples)
-        return _checksums(contents, indices, [label for _, label in samples])
+        return self.checksums_as(indices, indices, [self.samples[index][1] for index in indices])
 
     def first_checksums(self, count: int) -> np.ndarray:
         return self.checksums_of(self.indices[:count])
+
+    def checksums_as(self, indices: np.ndarray, then: np.ndarray, labels: Any) -> np.ndarray:
+        """The checksums that image files had when their indices were `then`, with these labels."""
+        assert self.files is not None
+        return _checksums((Path(self.files[index]).read_bytes() for index in indices), then, labels)
 
     def checksums_of(self, indices: np.ndarray) -> np.ndarray:
         if self.files:  # no need to decode them
@@ -279,11 +302,27 @@ class Stream(Source):
             keep = count - batch.indices[0]
             found.append(self.checksums(batch)[:keep])
             if keep < len(batch.indices):
-                labels = None if batch.labels is None else batch.labels[keep:]
-                rest = Batch(take(batch.inputs, slice(keep, None)), labels, batch.indices[keep:])
-                self._batches = chain([rest], self._batches)
+                self._batches = chain([batch.rows(slice(keep, None))], self._batches)
                 break
         return np.concatenate(found)
+
+
+@contextmanager
+def loader_faults(*cut_off: type[Exception]) -> Iterator[None]:
+    """torch reports a dead worker from a signal handler, so at any place in the main process.
+
+    Reading from such a worker may raise one of `cut_off` first.
+    """
+    try:
+        yield
+    except Exception as error:
+        lost = isinstance(error, cut_off) and not str(error).startswith("Caught ")  # not its own
+        if not (lost or str(error).startswith("DataLoader worker")):
+            raise
+        raise DataError(
+            "A worker of the DataLoader has died, most often for lack of memory or of shared "
+            "memory. Lower num_workers and run again; what was stored is kept."
+        ) from error
 
 
 def _bytes_of(x: Tensor) -> memoryview:

@@ -36,7 +36,7 @@ class Explorer:
         self._crops: dict[tuple[int, int, str], np.ndarray] = {}
 
     def __len__(self) -> int:
-        return next(iter(self.fit.bank.mixtures.values())).means_.shape[1]
+        return self.store.n_concepts(self.layer)
 
     def references(
         self, concept: int, by: By = "relevance", label: int | str | None = None, count: int = 8

@@ -1,7 +1,7 @@
 """A whole data set into a store: fingerprint, resume, check the labels, publish."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -16,15 +16,19 @@ from pcx.data.batches import label_array, main_input
 from pcx.data.classes import Classes, label_problem
 from pcx.data.display import Display
 from pcx.data.opening import open_source
-from pcx.data.sources import Indexed, Source
+from pcx.data.sources import Indexed, Source, loader_faults
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor, Target, build_extractor
+from pcx.extraction.rows import extracted_rows
+from pcx.extraction.update import updated_rows
+from pcx.parallel.cluster import open_pool
+from pcx.parallel.pool import Pool
 from pcx.progress import progress_bar
 from pcx.relevance.composites import describe_object
 from pcx.relevance.engine import Engine
 from pcx.store.files import ScratchFolder, only_writer, require_match
 from pcx.store.reader import RelevanceStore
-from pcx.store.writer import START_OVER, StoreWriter
+from pcx.store.writer import START_OVER, Columns, StoreWriter
 
 
 def extract(
@@ -42,6 +46,8 @@ def extract(
     concept: Any = None,
     output: int | str | None = None,
     overwrite: bool = False,
+    backend: str = "local",
+    address: str | None = None,
     progress: bool = True,
 ) -> RelevanceStore:
     """Concept vectors of every sample at all `layers`, in one pass.
@@ -60,7 +66,8 @@ def extract(
     )  # fmt: skip
     # Named classes that cannot be the outputs are an error; bare numbers may be chosen targets.
     strict = bool(source.class_names) and len(source.class_names or ()) != len(extractor.classes)
-    return fill_store(extractor, source, path, target, overwrite, strict, progress)
+    with open_pool(backend, address) as pool:
+        return fill_store(extractor, source, path, target, overwrite, strict, progress, pool)
 
 
 def fill_store(
@@ -71,8 +78,13 @@ def fill_store(
     overwrite: bool | Literal["if different"],
     strict: bool,
     progress: bool,
+    pool: Pool | None = None,
+    earlier: RelevanceStore | None = None,
 ) -> RelevanceStore:
-    """`strict` makes labels that do not match the model an error instead of a warning."""
+    """`strict` makes labels that do not match the model an error instead of a warning.
+
+    Samples that the store `earlier` holds are copied from it.
+    """
     if target not in ("label", "prediction"):
         raise DataError(f"target must be 'label' or 'prediction', not {target!r}.")
     if target == "label" and isinstance(source, Indexed):
@@ -92,7 +104,11 @@ def fill_store(
             _check_resumed(source, writer, bool(overwrite))
         if not writer.rows and strict and target == "label":
             _check_labels_early(extractor, source)
-        _write(extractor, source, writer, target, progress)
+        if earlier is None:
+            rows = extracted_rows(extractor, source, target, writer.rows, pool)
+        else:
+            rows = updated_rows(extractor, source, fingerprint, earlier, writer.rows, pool)
+        _write(rows, source.size, writer, progress)
         labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
         if target == "label" and (problem := label_problem(labels, predictions)):
             if strict:
@@ -100,7 +116,7 @@ def fill_store(
                 raise DataError(problem)
             if len(labels) >= 20:
                 warnings.warn(problem, stacklevel=3)
-        writer.publish(_description(extractor, source), _relative_files(source))
+        writer.publish(_description(extractor, source), source.relative_files())
     return RelevanceStore(file, scratch)
 
 
@@ -111,7 +127,7 @@ def _reused(
     require_same_behaviour(store, extractor.engine, START_OVER)
     _require_same_rows(source, store.checksums, store.path, whole=True)
     store = store.renamed(extractor.classes.names)
-    store.description["root"] = _root(source)  # the folder may have moved
+    store.description["root"] = source.root  # the folder may have moved
     return store
 
 
@@ -134,18 +150,15 @@ def _check_resumed(source: Source, writer: StoreWriter, overwrite: bool) -> None
             raise
 
 
-def _write(
-    extractor: Extractor, source: Source, writer: StoreWriter, target: Target, progress: bool
-) -> None:
-    bar = progress_bar("Extracting", progress, total=source.size, initial=writer.rows)
-    try:
-        for batch in source.batches(extractor.engine.device, writer.rows):
-            checksums = {"samples/checksum": source.checksums(batch)}
-            writer.append(extractor.columns(batch, target) | checksums)
-            bar.update(len(batch.indices))
-    finally:
-        bar.close()
-        writer.flush()
+def _write(rows: Iterator[Columns], size: int | None, writer: StoreWriter, progress: bool) -> None:
+    bar = progress_bar("Extracting", progress, total=size, initial=writer.rows)
+    with loader_faults(), bar:
+        try:
+            for columns in rows:
+                writer.append(columns)
+                bar.update(len(columns["samples/index"]))
+        finally:
+            writer.flush()
 
 
 def _check_labels_early(extractor: Extractor, source: Source) -> None:
@@ -195,7 +208,7 @@ def _description(extractor: Extractor, source: Source) -> dict[str, Any]:
         "normalisation": normalisation,
         "preprocessing": plain and asdict(plain),
         "random": source.is_random,
-        "root": _root(source),
+        "root": source.root,
     }
 
 
@@ -211,15 +224,3 @@ def _require_same_rows(source: Source, stored: np.ndarray, path: Path, whole: bo
             f"{path} was made with other data: row {differs.argmax()} has another content, label "
             f"or preprocessing. {START_OVER}"
         )
-
-
-def _root(source: Source) -> str | None:
-    return source.root and str(Path(source.root).absolute())
-
-
-def _relative_files(source: Source) -> list[str] | None:
-    if not isinstance(source, Indexed) or not source.files:
-        return None
-    files = (Path(source.files[index]).absolute() for index in source.indices)
-    root = _root(source)
-    return [(file.relative_to(root) if root else file).as_posix() for file in files]

@@ -1,13 +1,15 @@
 """One batch in, its rows of a store out."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
-from pcx.data.batches import NO_LABEL, Batch, label_array
+from pcx.data.batches import NO_LABEL, Batch, label_array, map_tensors
 from pcx.data.classes import Classes, ClassMap, map_classes
 from pcx.data.sources import Source
 from pcx.errors import DataError
@@ -22,6 +24,8 @@ Target = Literal["label", "prediction"]
 
 class Extractor:
     """Turns batches into the columns of a store."""
+
+    again: Callable[[], "Extractor"]  # builds its like in another process
 
     def __init__(
         self,
@@ -39,20 +43,45 @@ class Extractor:
         self.aliases = {name: x.name for name, x in zip(layers, found, strict=True) if name}
         self.layers: list[Layer] = list({layer.name: layer for layer in found}.values())
         self._outputs = torch.tensor(classes.outputs, device=engine.device)
+        self._largest_batch = sys.maxsize
 
-    def predicted(
-        self, batch: Batch, label: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def predicted(self, batch: Batch, label: int | None = None) -> tuple[np.ndarray, ...]:
         """Predicted labels, and the first layer's vectors and totals for them or for `label`."""
+        return tuple(self._within_memory(partial(self._predicted, label=label), batch).values())
+
+    def columns(self, batch: Batch, target: Target) -> Columns:
+        return self._within_memory(partial(self._columns, target=target), batch)
+
+    def _within_memory(self, work: Callable[[Batch], Columns], batch: Batch) -> Columns:
+        """After the device has run out of memory, all batches are done in smaller pieces."""
+        count = len(batch.indices)
+        while True:
+            size = min(count, self._largest_batch)
+            try:
+                if size == count:
+                    return work(batch)
+                parts = [work(batch.rows(slice(i, i + size))) for i in range(0, count, size)]
+                return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise DataError(
+                        "The device has too little memory for one sample. Use smaller inputs, a "
+                        "later layer, precision='bfloat16' or device='cpu'."
+                    ) from error
+                self._largest_batch = size // 2
+            torch.cuda.empty_cache()
+
+    def _predicted(self, batch: Batch, label: int | None) -> Columns:
         with own_torch_state(self.engine.device):
             trace = self.engine.forward(batch.inputs, self.layers)
             labels = trace.logits.detach()[:, self._outputs].argmax(1)
             targets = labels if label is None else torch.full_like(labels, label)
             vectors, totals, _ = self.engine.concepts(trace, self.layers, self._outputs[targets])[0]
         _require_finite(batch, totals + trace.logits.detach().sum(1))
-        return labels.cpu().numpy(), vectors.cpu().numpy(), totals.cpu().numpy()
+        found = {"labels": labels, "vectors": vectors, "totals": totals}
+        return {name: values.cpu().numpy() for name, values in found.items()}
 
-    def columns(self, batch: Batch, target: Target) -> Columns:
+    def _columns(self, batch: Batch, target: Target) -> Columns:
         if target == "label":
             labels = label_array(batch)
             self.classes.require_known(labels, batch.indices)
@@ -112,7 +141,12 @@ def build_extractor(
         output_names=getattr(model, "class_names", None),
     )  # fmt: skip
     weights = weights_digest(model)
-    return Extractor(engine, layers, class_map, weights, concept_axis, concept, keep_outputs)
+    settings = layers, class_map, weights, concept_axis, concept, keep_outputs
+    extractor = Extractor(engine, *settings)
+    example = map_tensors(source.example(), torch.clone)  # a view would carry all samples along
+    options = engine_options | {"device": engine.device.type}
+    extractor.again = lambda: Extractor(Engine(model, example, **options), *settings)
+    return extractor
 
 
 def _peaks(maps: torch.Tensor) -> torch.Tensor:

@@ -41,7 +41,7 @@ class Attribution(Method):
         if kind in CAPTUM and importlib.util.find_spec("captum") is None:
             raise PCXError(f'{kind} needs Captum. In a clone of pcx: pip install ".[captum]"')
         super().__init__(model, layer, classes)
-        self.kind, self.samples, self._seeds = kind, samples, torch.Generator().manual_seed(0)
+        self.kind, self.samples, self.is_noise = kind, samples, kind == "random"
 
     def fields(self, layers: list[Tensor], logits: Tensor) -> list[Tensor]:
         return [logits.softmax(1)[..., None, None]]
@@ -53,11 +53,12 @@ class Attribution(Method):
         return super().explain(data, 1, display)
 
     def maps(self, x: Tensor, response: Response, targets: Targets) -> Tensor:
-        device = self.engine(x)[0].device
-        with own_torch_state(device), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(int(torch.randint(2**62, (), generator=self._seeds)))
-            pairs = zip(x.to(device).split(1), targets.labels.tolist(), strict=True)
-            return torch.stack([self._map(one.clone(), label).detach() for one, label in pairs])
+        network, maps = self.engine(x)[0].network, []
+        with own_torch_state(network.device), torch.random.fork_rng(devices=[]):
+            for one, label in zip(x.split(1), targets.labels.tolist(), strict=True):
+                torch.manual_seed(self.seed(one))
+                maps.append(self._map(network.place(one, fast=False), label).detach().cpu())
+        return torch.stack(maps)
 
     def _map(self, x: Tensor, label: int) -> Tensor:
         if self.kind == "random":

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from pcx.data.batches import NO_LABEL, label_array, main_input
-from pcx.data.classes import Classes, ClassMap, label_problem, map_classes
+from pcx.data.classes import Classes, ClassMap, label_problem, map_classes, require_same_numbering
 from pcx.data.display import Display
 from pcx.data.maps import resized, unit_range
 from pcx.data.opening import open_source
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.sources import Indexed, Source
-from pcx.errors import DataError, ModelError, NotFittedError
+from pcx.errors import DataError, ModelError, NotFittedError, PCXError
 from pcx.progress import progress_bar
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
@@ -95,6 +96,8 @@ class Method:
 
     has_units = True  # false if there is only one map, for the class
     needs_fit = False
+    is_noise = False  # whether the maps are drawn at random
+    _draw = 0
 
     def __init__(self, model: nn.Module, layer: str | None = None, classes: Classes = None) -> None:
         self.model, self.layer, self.classes = model, layer, classes
@@ -130,9 +133,12 @@ class Method:
         if self.needs_fit:
             raise NotFittedError(f"{type(self).__name__} is not fitted yet. Call fit(train).")
 
+    @torch.inference_mode(False)
     def explain(self, data: Any, top: int = 10, display: Display | None = None) -> Explained:
         """The `top` units behind the prediction for each of a batch of images."""
         self.require_fitted()
+        if top < 1:
+            raise PCXError(f"top must be at least 1, not {top}.")
         source = self.open(data)
         x = torch.cat([main_input(b.inputs).cpu() for b in source.batches(torch.device("cpu"))])
         response = self.respond(x := x.float())
@@ -141,7 +147,12 @@ class Method:
         weights, units = weights.topk(min(top, weights.shape[1]), 1)
         targets = Targets(labels, units, cells.gather(1, units))
         parts = *targets, scores.gather(1, units), weights, self.maps(x, response, targets), scores
-        return Explained(self, x, *(part.cpu() for part in parts), display or self.display(source))  # type: ignore[arg-type, call-arg]
+        return Explained(
+            self,
+            x,
+            *(part.cpu().float() if part.is_floating_point() else part.cpu() for part in parts),
+            display if display and display.holds(x) else self.display(source, x),
+        )  # type: ignore[arg-type, call-arg]
 
     def open(self, data: Any) -> Source:
         source = open_source(data, self.model, sample_ndim=3)
@@ -149,15 +160,22 @@ class Method:
             raise DataError(
                 "Interpretation methods take images: (samples, channels, height, width)."
             )
+        require_same_numbering(self._folders, source.class_names)
         if self._folders is None and source.class_names:
             self._folders = source.class_names
             self._made.pop("classes", None)
         return source
 
-    def display(self, source: Source) -> Display:
+    def display(self, source: Source, x: Tensor) -> Display:
+        """The known normalisation if `x` lies within it, and else the range of `x` itself."""
         own = preprocessing_of(self.model)
         known = source.normalisation or (own and (list(own.mean), list(own.std)))
-        return Display.known(*known) if known else Display.estimated(main_input(source.example(32)))
+        display = Display.known(*known) if known else None
+        return display if display and display.holds(x) else Display.estimated(x)
+
+    def seed(self, x: Tensor) -> int:
+        """The same for the same images, so that a method's own noise is not taken for a change."""
+        return xxhash.xxh32_intdigest(x.cpu().contiguous().numpy().data, self._draw * self.is_noise)
 
     def made(self, name: str, make: Callable[[], Any]) -> Any:
         if (marks := edit_marks(self.model)) != self._marks:
@@ -169,7 +187,7 @@ class Method:
     def on(self, model: nn.Module) -> Self:
         """The same fitted method on a changed copy of its model."""
         other = copy.copy(self)
-        other.model, other._made = model, {}
+        other.model, other._made, other._draw = model, {}, self._draw + 1
         return other
 
     def choose_layers(self, engine: Engine) -> list[str | None]:
@@ -197,7 +215,7 @@ class Method:
         engine, layers = self.engine(x)
         with own_torch_state(engine.device):
             trace = engine.forward(x, layers, to_input=True)
-            return torch.autograd.grad(objective(self._response(trace, x)), trace.source)[0].cpu()
+            return torch.autograd.grad(objective(self._response(trace, x)), trace.source)[0].to(x)
 
     def _response(self, trace: Any, x: Tensor) -> Response:
         logits = trace.logits[:, self.class_map(x).outputs]
@@ -212,7 +230,7 @@ class Method:
         for some in x.split(max(1, _PIXELS_AT_ONCE // x[0].numel())):
             response = self.respond(some)
             scores += [response.field(i, unit).flatten()[cell] for i in range(len(some))]
-        return torch.stack(scores).cpu()
+        return torch.stack(scores).cpu().float()
 
     def passes(self, source: Source, labelled: bool = False) -> Iterator[tuple[Response, Tensor]]:
         """Each batch's response, and its labels; the predictions where it has none."""

@@ -20,7 +20,7 @@ class Patches(Method):
             raise ModelError("Patches needs a model of pcx.casebased. For others, use Concepts.")
         require_localisation(localisation)
         super().__init__(model, "extractor")
-        self.localisation, self._noise = localisation, torch.Generator().manual_seed(0)
+        self.localisation, self.is_noise = localisation, localisation == "random"
 
     def fields(self, layers: list[Tensor], logits: Tensor) -> list[Tensor]:
         return [self.model.similarity.maps(layers[0])]
@@ -34,11 +34,11 @@ class Patches(Method):
         with model.evaluating():
             scores = model.score(response.layers[0])
         if not isinstance(model, ProtoTree):
-            return scores * model.head.weights()[labels] * model.members.T[labels]
+            return model.support(scores, labels) * model.members.T[labels]
         path = model.head.paths[model.leaf_taken(scores)]
         present = ((path != END) & (path % 2 == 1)).to(scores.dtype)
         return scores * torch.zeros_like(scores).scatter_add_(1, path.clamp_min(0) // 2, present)
 
     def maps(self, x: Tensor, response: Response, targets: Targets) -> Tensor:
-        where = targets.units, targets.cells
-        return localise(self.model, x, *where, self.localisation, response.layers[0], self._noise)
+        where, noise = (targets.units, targets.cells), torch.Generator().manual_seed(self.seed(x))
+        return localise(self.model, x, *where, self.localisation, response.layers[0], noise)

@@ -44,6 +44,8 @@ class Topics(Method):
     def fit(self, data: Any) -> Self:
         values, labels = self.training_maps(source := self.open(data), self.random_state)
         x = main_input(source.example())
+        if not 0 < self.n_topics <= (most := min(len(values), 100) * values[0, 0].numel()):
+            raise DataError(f"n_topics must lie between 1 and {most} for this data.")
         with own_torch_state(values.device), torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.random_state)
             patches = functional.normalize(values[:: len(values) // 200 + 1]).movedim(1, -1)

@@ -30,7 +30,7 @@ class VEBI(Method):
         filters: int = 20,
     ) -> None:
         super().__init__(model, None, classes)
-        self.layers, self.filters = layers, filters
+        self.layers, self.filters = [layers] if isinstance(layers, str) else layers, filters
 
     def choose_layers(self, engine: Engine) -> list[str | None]:
         names: Any = self.layers or [

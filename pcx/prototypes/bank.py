@@ -8,6 +8,7 @@ import numpy as np
 
 from pcx.prototypes.calibration import Scale, measures_of, outlier_scores
 from pcx.prototypes.mixture import PrototypeMixture
+from pcx.prototypes.mixtures import Mixtures
 
 NO_PROTOTYPE = -1
 POWER = 0.5
@@ -45,7 +46,7 @@ def by_class(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 @dataclass
 class PrototypeBank:
-    mixtures: dict[int, PrototypeMixture]
+    mixtures: Mixtures
     scale: Scale
     power: float
 
@@ -60,10 +61,8 @@ class PrototypeBank:
         return outlier_scores(self.scale.standardise(labels, measures_of(distances, totals)))
 
     def state(self) -> dict[str, Any]:
-        classes = {str(label): mixture.state() for label, mixture in self.mixtures.items()}
-        return {"classes": classes, "scale": self.scale._asdict(), "power": self.power}
+        return {"classes": self.mixtures.states, "scale": self.scale._asdict(), "power": self.power}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        mixtures = {int(k): PrototypeMixture.from_state(v) for k, v in state["classes"].items()}
-        return cls(dict(sorted(mixtures.items())), Scale(**state["scale"]), state["power"])
+        return cls(Mixtures(state["classes"]), Scale(**state["scale"]), state["power"])

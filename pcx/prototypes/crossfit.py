@@ -1,17 +1,17 @@
 """One class's mixture, and scores for its samples from mixtures that have not seen them."""
 
-import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.cluster import KMeans
 
-from pcx.prototypes.bank import Match
+from pcx.prototypes.bank import Match, compress
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import choose_groups, count_distinct
 
 FEW_SAMPLES = 5  # a class with fewer borrows its spread from the other classes
 _SAMPLES_EACH = 3  # the fewest samples, on average, behind a prototype that was asked for
+_LARGE = 500
 
 
 class Recipe(NamedTuple):
@@ -23,6 +23,26 @@ class Recipe(NamedTuple):
     seed: int = 0
 
 
+class ClassJob(NamedTuple):
+    """All that is needed to fit one class, wherever that happens."""
+
+    recipe: Recipe
+    power: float
+    vectors: np.ndarray  # of everything that is predicted as the class
+    totals: np.ndarray
+    fitted: np.ndarray  # the rows to fit on
+    members: np.ndarray  # as for `fit_class`
+
+
+def run_job(job: ClassJob) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The mixture, and the results for each row, as plain values."""
+    queries = compress(job.vectors, job.power)
+    vectors = queries[job.fitted]
+    mixture, match = fit_class(job.recipe, vectors, queries, job.members)
+    own = {"prototype": mixture.measure(queries)[1].argmax(1), "variance": vectors.var(0).mean()}
+    return mixture.state(), match._asdict() | own | {"totals": job.totals}
+
+
 def fit_class(
     recipe: Recipe, vectors: np.ndarray, queries: np.ndarray, members: np.ndarray
 ) -> tuple[PrototypeMixture, Match]:
@@ -31,22 +51,30 @@ def fit_class(
     `members` gives each query's row in `vectors`, or -1 if its sample is not among them.
     Prototypes are numbered from the most to the least common.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        start = choose_groups(vectors, recipe.seed) if recipe.prototypes is None else None
-        mixture = _by_weight(_fit(recipe, vectors, start))
-        match = Match.none(len(queries))
-        if (others := np.flatnonzero(members < 0)).size:
-            match.fill(others, mixture, queries[others])
-        # Large classes lose little by leaving out more at a time.
-        folds = 10 if len(vectors) < 300 else 5
-        fold = np.random.default_rng(recipe.seed).permutation(len(vectors)) % folds
-        for number in range(folds):
-            rows, kept = np.flatnonzero((members >= 0) & (fold[members] == number)), fold != number
-            if rows.size and kept.any():
-                rest = _fit(recipe, vectors[kept], None if start is None else start[kept])
-                match.fill(rows, rest, queries[rows])
+    start = choose_groups(vectors, recipe.seed) if recipe.prototypes is None else None
+    if start is None and len(vectors) > _LARGE and recipe.reg_covar == "auto":
+        start = _k_means(recipe, vectors)  # one sample hardly moves them, so all folds share them
+    mixture = _by_weight(_fit(recipe, vectors, start))
+    match = Match.none(len(queries))
+    if (others := np.flatnonzero(members < 0)).size:
+        match.fill(others, mixture, queries[others])
+    # Large classes lose little by leaving out more at a time.
+    folds = 10 if len(vectors) < 300 else 5
+    fold = np.random.default_rng(recipe.seed).permutation(len(vectors)) % folds
+    for number in range(folds):
+        rows, kept = np.flatnonzero((members >= 0) & (fold[members] == number)), fold != number
+        if rows.size and kept.any():
+            rest = _fit(recipe, vectors[kept], None if start is None else start[kept])
+            match.fill(rows, rest, queries[rows])
     return mixture, match
+
+
+def _count(recipe: Recipe, vectors: np.ndarray) -> int:
+    return max(1, min(recipe.prototypes or 1, count_distinct(vectors) // _SAMPLES_EACH))
+
+
+def _k_means(recipe: Recipe, vectors: np.ndarray) -> np.ndarray:
+    return KMeans(_count(recipe, vectors), n_init=1, random_state=recipe.seed).fit(vectors).labels_
 
 
 def _fit(recipe: Recipe, vectors: np.ndarray, start: np.ndarray | None) -> PrototypeMixture:
@@ -54,7 +82,7 @@ def _fit(recipe: Recipe, vectors: np.ndarray, start: np.ndarray | None) -> Proto
         groups, start = np.unique(start, return_inverse=True)
         count = len(groups)
     else:
-        count = max(1, min(recipe.prototypes or 1, count_distinct(vectors) // _SAMPLES_EACH))
+        count = _count(recipe, vectors)
     # Under the default ridge the groups are kept as found: EM in the full space hardly moves them.
     steps = 0 if recipe.reg_covar == "auto" else 100
     mixture = PrototypeMixture(

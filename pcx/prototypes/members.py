@@ -58,7 +58,7 @@ def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:
         )
     rows = np.flatnonzero(usable(store, fit.layer) & (store.targets == label))
     vectors, prototype = store.vectors(fit.layer, rows), fit.prototype[rows]
-    means = compress(fit.bank.mixtures[label].means_, 1 / fit.bank.power)
+    means = compress(fit.bank.mixtures.means(label), 1 / fit.bank.power)
     for k in np.unique(prototype):  # as shares, the mean of the samples is easier to read
         means[k] = vectors[prototype == k].mean(0)
     return Members(label, name, rows, vectors, prototype, means)

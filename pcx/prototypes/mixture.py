@@ -169,7 +169,7 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
     def _maximise(self, X: np.ndarray, shares: np.ndarray, ridge: np.ndarray) -> None:
         sizes = shares.sum(0) + 10 * np.finfo(float).eps
         self.weights_, self.means_ = sizes / sizes.sum(), shares.T @ X / sizes[:, None]
-        rank = self.max_rank
+        rank, single = self.max_rank, self.max_rank == self.reg_covar == "auto"
         if rank == "auto":
             rank = DEFAULT_RANK if self.reg_covar == "auto" else None
         assert not isinstance(rank, str)
@@ -180,7 +180,7 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
             soft = values > 1e-12
             parts = (vectors[:, soft] * np.sqrt(values[soft])).T @ self.means_
             rows = np.vstack([X - shares @ self.means_, parts]) / np.sqrt(len(X))
-            self.precision_factors_ = [precision.from_deviations(rows, ridge, rank)]
+            self.precision_factors_ = [precision.from_deviations(rows, ridge, rank, single)]
             return
         self.precision_factors_ = []
         for share, size, mean in zip(shares.T, sizes, self.means_, strict=True):
@@ -191,7 +191,7 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
             if self.covariance_type == "full":
                 bounded = rank is not None and self.n_components * X.shape[1] > rank
                 own = max(1, int(rank * size / len(X))) if rank and bounded else None
-                self.precision_factors_.append(precision.from_deviations(rows, ridge, own))
+                self.precision_factors_.append(precision.from_deviations(rows, ridge, own, single))
             else:
                 variances = np.einsum("ij,ij->j", rows, rows) + ridge
                 if self.covariance_type == "spherical":

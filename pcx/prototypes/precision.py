@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 
 class Precision(NamedTuple):
@@ -39,11 +40,16 @@ def from_covariance(covariance: np.ndarray) -> Precision:
     return Precision(np.zeros(len(root)), _invert_lower(root), 1, 2 * np.log(root.diagonal()).sum())
 
 
-def from_deviations(rows: np.ndarray, ridge: np.ndarray, max_rank: int | None) -> Precision:
-    """The inverse of `rows.T @ rows + diag(ridge)`, with a factor of at most `max_rank` rows."""
+def from_deviations(
+    rows: np.ndarray, ridge: np.ndarray, max_rank: int | None, single: bool = False
+) -> Precision:
+    """The inverse of `rows.T @ rows + diag(ridge)`, with a factor of at most `max_rank` rows.
+
+    With `single`, the directions to keep are found in single precision, which is thrice as fast.
+    """
     count, features = rows.shape
     if max_rank is not None and min(count, features) > max_rank:
-        return _truncated(rows, ridge, max_rank)
+        return _truncated(rows.astype(np.float32) if single else rows, ridge, max_rank)
     if count >= features:
         return from_covariance(rows.T @ rows + np.diag(ridge))
     plain = from_variances(ridge)
@@ -59,9 +65,11 @@ def _truncated(rows: np.ndarray, ridge: np.ndarray, rank: int) -> Precision:
     """Keep the strongest directions, and spread the variance of the others over the ridge."""
     count, features = rows.shape
     scale = np.sqrt(from_variances(ridge).diagonal)
-    white = rows * scale
-    values, vectors = np.linalg.eigh(white @ white.T if count < features else white.T @ white)
-    values = values.clip(1e-30)
+    white = rows * scale.astype(rows.dtype)
+    gram = white @ white.T if count < features else white.T @ white
+    # NumPy would work in double precision, and SciPy would keep other threads waiting.
+    values, vectors = (part.numpy() for part in torch.linalg.eigh(torch.from_numpy(gram)))
+    values = values.astype(np.float64).clip(1e-30)
     kept, directions = values[-rank:], vectors[:, -rank:].T
     if count < features:
         directions = directions @ white / np.sqrt(kept)[:, None]

@@ -1,14 +1,12 @@
 """How many prototypes a class has."""
 
 from collections.abc import Mapping
-from functools import cache
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.utils.extmath import randomized_svd
-from threadpoolctl import ThreadpoolController
 
 from pcx.data.classes import ClassMap
 from pcx.errors import PCXError
@@ -17,9 +15,6 @@ from pcx.prototypes.mixture import PrototypeMixture
 MAX_PROTOTYPES = 8
 _SAMPLES_EACH = 8  # the fewest samples, on average, behind a prototype that is chosen unasked
 _FOLDS, _PATIENCE = 3, 3
-
-
-_thread_pools = cache(ThreadpoolController)
 
 
 def prototype_counts(asked: Any, classes: ClassMap) -> list[int | None]:
@@ -39,10 +34,12 @@ def prototype_counts(asked: Any, classes: ClassMap) -> list[int | None]:
 
 
 def principal_scores(vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """The samples' coordinates along their `count` main directions."""
+    """The samples' coordinates along their `count` main directions.
+
+    Call it on one thread: the thread pools of NumPy and SciPy would fight for the cores.
+    """
     centred = vectors - vectors.mean(0, dtype=np.float64)
-    with _thread_pools().limit(limits=1):  # those of NumPy and SciPy would fight for the cores
-        left, strengths, _ = randomized_svd(centred, count, n_iter=4, random_state=seed)
+    left, strengths, _ = randomized_svd(centred, count, n_iter=4, random_state=seed)
     return left * strengths
 
 

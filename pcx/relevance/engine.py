@@ -10,6 +10,7 @@ from zennit.core import Composite
 
 from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.errors import DataError, ModelError, PCXError
+from pcx.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 from pcx.relevance import graph
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.layers import Layer, Layers
@@ -19,7 +20,6 @@ from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import parts_of
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
-MAX_CONCEPTS = 65_536
 
 
 class Concepts(NamedTuple):
@@ -45,6 +45,8 @@ class Engine:
     ) -> None:
         if precision not in PRECISIONS:
             raise ModelError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
+        if (values := main_input(example)[0].numel()) > MAX_INPUT_VALUES:
+            raise DataError(f"A sample has {values:,} values; the limit is {MAX_INPUT_VALUES:,}.")
         self.dtype = PRECISIONS[precision]
         with torch.inference_mode(False):
             private = private_copy(model, device)
@@ -73,6 +75,8 @@ class Engine:
     def _run_as_written(self, pair: Inputs) -> object:
         try:
             return self.network.plain_output(pair)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError, IndexError, AssertionError) as error:
             x = main_input(pair)
             raise DataError(
@@ -141,7 +145,7 @@ class Engine:
             trace = self.network.forward(
                 inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype
             )
-        except PCXError:
+        except (PCXError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, TypeError, IndexError, AssertionError):
             self._run_as_written(inputs)  # blames the input where the model itself refuses it

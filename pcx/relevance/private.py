@@ -35,6 +35,17 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
                 f"The forward of {name or 'the model'!r} was replaced by a function that refers to "
                 "the original modules, so a copy would run those. Bind it with types.MethodType."
             )
+    private = unwrapped_copy(model)
+    if not any(weight.dtype == torch.float64 for weight in private.parameters()):
+        private.float()
+    private.eval().requires_grad_(False)
+    try:
+        return private.to(device if device is not None else device_of(model))
+    except (RuntimeError, AssertionError) as error:
+        raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+
+
+def unwrapped_copy(model: nn.Module) -> nn.Module:
     # deepcopy refuses tensors with a history, such as an activation kept as an attribute.
     memo: dict[int, Any] = {
         id(value): value.detach()
@@ -43,7 +54,7 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     try:
-        private = copy.deepcopy(model, memo)
+        private = copy.deepcopy(unwrap(model), memo)
     except (TypeError, RuntimeError) as error:
         raise ModelError(
             f"pcx works on a copy of the model, but copy.deepcopy failed: {error} "
@@ -53,13 +64,7 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
         for name, child in module.named_children():
             if unwrap(child) is not child:
                 setattr(module, name, unwrap(child))
-    if not any(weight.dtype == torch.float64 for weight in private.parameters()):
-        private.float()
-    private.eval().requires_grad_(False)
-    try:
-        return private.to(device if device is not None else device_of(model))
-    except (RuntimeError, AssertionError) as error:
-        raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+    return private
 
 
 def _refers_to_modules(function: Any) -> bool:
@@ -81,9 +86,22 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def edit_marks(model: nn.Module) -> list[tuple[int, int]]:
+def edit_marks(model: nn.Module) -> list[Any]:
     """Values that change when weights are trained or loaded; far cheaper than a checksum."""
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in _tensors(model)]
+    marks: list[Any] = [
+        (t.data_ptr(), 0 if t.is_inference() else t._version) for t in _tensors(model)
+    ]
+    # Fused optimisers and edits through `.data` leave the version alone, so look at values too.
+    spots = [
+        p.detach().as_strided((4,), ((p.numel() - 1) // 3,))
+        for p in model.parameters()
+        if p.ndim > 1 and p.numel() and 0 not in p.stride()
+    ]
+    if spots:
+        marks.append(
+            torch.cat([s.to(spots[0].device) for s in spots]).cpu().double().numpy().tobytes()
+        )
+    return marks
 
 
 def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:

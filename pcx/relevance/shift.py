@@ -64,7 +64,9 @@ class Shift:
 def attach(module: nn.Module, layout: list[int], numbers: Mapping[str, Tensor]) -> None:
     """`layout` is the output's part, its batch and concept axis, and whether to pool by maximum."""
     name = f"clarc{sum(key.endswith(_LAYOUT) for key in module._buffers)}"
-    module.register_buffer(name + _LAYOUT, torch.tensor([VERSION, *layout]))
+    module.register_buffer(
+        name + _LAYOUT, torch.tensor([VERSION, *layout], device=numbers["vector"].device)
+    )
     for key, tensor in numbers.items():
         module.register_buffer(f"{name}_{key}", tensor)
     part, batch_axis, axis, by_maximum = layout

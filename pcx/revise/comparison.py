@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pcx.data.batches import NO_LABEL, label_array
+from pcx.data.classes import require_same_numbering
 from pcx.data.opening import open_source
 from pcx.data.preprocessing import require_normalisation
 from pcx.data.sources import Source
@@ -53,6 +54,7 @@ class Comparison:
         return plot_bars(self.table.rename(columns=lambda name: name.replace("_", " ")))
 
 
+@torch.inference_mode(False)
 def compare(
     direction: Direction,
     corrected: nn.Module | Mapping[str, nn.Module],
@@ -75,6 +77,7 @@ def compare(
             raise DataError("The test data is read for each model, so it cannot be a stream.")
         for source in sources:
             require_normalisation(direction.source.normalisation, source.normalisation)
+            require_same_numbering(direction.source.class_names, source.class_names)
         (correct, _), (despite, effects) = (_read(direction, model, s, progress) for s in sources)
         rows[name] = {
             "clean_accuracy": 100 * correct.mean(),
@@ -117,7 +120,7 @@ def _read(
             lead = logits[:, _affected(direction)] - logits.mean(1)
             (slopes,) = torch.autograd.grad(lead.sum(), seen[0])
             size = slopes[0, 0].numel() * (direction.artifact_level - direction.clean_level)
-            effects = size * (pooled(slopes, "mean") @ vector)
+            effects = size * (pooled(slopes, "mean") @ vector.to(slopes))
             parts.append((logits.argmax(1).cpu().numpy() == labels, effects.cpu().numpy()))
     correct, effects = map(np.concatenate, zip(*parts, strict=True))
     return correct, effects

@@ -1,6 +1,5 @@
 """Class Artifact Compensation (Anders et al. 2022; Dreyer et al. 2024), and an oblique form."""
 
-import copy
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,13 @@ from pcx.errors import ModelError, PCXError
 from pcx.models import read_weights, with_weights
 from pcx.progress import progress_bar
 from pcx.prototypes.precision import from_deviations
-from pcx.relevance.private import device_of, own_torch_state, private_copy, unwrap
+from pcx.relevance.private import (
+    device_of,
+    own_torch_state,
+    private_copy,
+    unwrapped_copy,
+    weights_digest,
+)
 from pcx.relevance.shift import attach, pooled, shifted
 from pcx.relevance.upper import Upper
 from pcx.revise.direction import Direction, find_direction, fit_svm
@@ -56,23 +61,27 @@ def correct(
     direction = samples
     if not isinstance(direction, Direction):
         direction = find_direction(model, layer, data, samples, progress=progress, **options)
-    elif direction.model is not model or layer not in (None, direction.layer.name) or options:
+    elif (
+        options
+        or layer not in (None, direction.layer.name)
+        or weights_digest(model) != direction.extractor.weights
+    ):
         raise PCXError("The direction was found with another model, layer or options. Pass those.")
     with torch.inference_mode(False):
-        corrected = copy.deepcopy(unwrap(model)).eval()
+        corrected = unwrapped_copy(model).eval()
         vars(corrected).pop("hub_name", None)  # it is no longer the hub's model
         if name not in ("a-clarc", "rr-clarc"):
             _project(corrected, direction, name)
         else:
             tuning = _Tuning(direction, penalty if name == "rr-clarc" else None, random_state)
-            corrected.load_state_dict(tuning.run(steps, rate, progress), strict=False)
+            corrected.load_state_dict(corrected.state_dict() | tuning.run(steps, rate, progress))
     return corrected
 
 
 def load(model: nn.Module, path: str | Path) -> nn.Module:
     """A corrected model, from a file of its state dict and a model like the uncorrected one."""
     state = read_weights(Path(path))
-    return with_weights(copy.deepcopy(unwrap(model)), state, path, type(model).__name__).eval()
+    return with_weights(unwrapped_copy(model), state, path, type(model).__name__).eval()
 
 
 def _project(model: nn.Module, direction: Direction, method: str) -> None:
@@ -118,7 +127,7 @@ class _Tuning:
         self.engine = engine = direction.extractor.engine
         self.model = private_copy(direction.model, engine.device)
         self.upper = Upper(self.model, engine, direction.layer, direction.source.example(2))
-        self.vector = torch.from_numpy(direction.vector).to(engine.device)
+        self.vector = torch.from_numpy(direction.vector).to(engine.device, engine.network.dtype)
         self.generator = torch.Generator().manual_seed(seed)
 
     def run(self, steps: int, rate: float, progress: bool) -> dict[str, Tensor]:
@@ -169,7 +178,7 @@ class _Tuning:
     def _logits(self, rows: np.ndarray, edit: Edit) -> Tensor:
         direction = self.direction
         if direction.activations is not None and self.upper.stands_alone:
-            logits = self.upper(edit(direction.activations[rows].to(self.engine.device)))
+            logits = self.upper(edit(direction.activations[rows].to(self.vector)))
         else:
             inputs = direction.source.load(direction.source.indices[rows]).inputs
             logits = self.upper.edited(inputs, edit)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,6 +15,8 @@ import numpy as np
 
 from pcx.data.classes import ClassMap
 from pcx.errors import MismatchError, StoreError
+from pcx.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
+from pcx.store.arrays import checked, read_rows
 from pcx.store.files import ScratchFolder, reading
 
 Rows = np.ndarray | list[int] | slice | None
@@ -34,12 +37,26 @@ class RelevanceStore:
         self._scratch = scratch  # a temporary file lives as long as its store
         self.path = Path(path).absolute()
         with reading(self.path) as file:
-            self._id: str = file.attrs["id"]
+            self.id: str = file.attrs["id"]
             self.fingerprint: dict[str, Any] = json.loads(file.attrs["fingerprint"])
             self.description: dict[str, Any] = json.loads(file.attrs["description"])
-            self._length = len(file["samples/index"])
-        self.layers: list[str] = self.fingerprint["layers"]
+            self._length = len(checked(file["samples/index"]))
+            self.layers: list[str] = self.fingerprint["layers"]
+            self._widths = {
+                x: checked(file[f"{layer_group(x)}/vectors"]).shape[1] for x in self.layers
+            }
+        self._require_limits()
         self.classes = ClassMap(self.fingerprint["classes"], self.description["class_names"])
+
+    def _require_limits(self) -> None:
+        sizes = {
+            "concepts": (max(self._widths.values()), MAX_CONCEPTS),
+            "classes": (len(self.fingerprint["classes"]), MAX_CLASSES),
+            "input values": (math.prod(self.description["input_shape"]), MAX_INPUT_VALUES),
+        }
+        for what, (size, limit) in sizes.items():
+            if size > limit:
+                raise StoreError(f"{self.path} claims {size:,} {what}; the limit is {limit:,}.")
 
     @classmethod
     def open(cls, path: str | Path) -> "RelevanceStore":
@@ -150,6 +167,9 @@ class RelevanceStore:
                                 + (f", not {layer!r}." if layer else "."))  # fmt: skip
         return str(layer)
 
+    def n_concepts(self, layer: str | None = None) -> int:
+        return self._widths[self.layer_name(layer)]
+
     def concept_axis(self, layer: str | None) -> int:
         return self.fingerprint["concept_axes"][self.layers.index(self.layer_name(layer))]
 
@@ -164,16 +184,30 @@ class RelevanceStore:
     def _read(self, name: str, rows: Rows) -> np.ndarray:
         with reading(self.path) as file:
             self._require_same(file)
+            dataset = checked(file[name])
             if rows is None or isinstance(rows, slice):
-                return file[name][rows or slice(None)]
+                return dataset[rows or slice(None)]
             rows = np.asarray(rows)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
-            unique, order = np.unique(
-                np.where(rows < 0, rows + len(self), rows), return_inverse=True
-            )
-            if len(unique) and unique[-1] - unique[0] < 4 * len(unique):  # a slice is far faster
-                return file[name][unique[0] : unique[-1] + 1][unique[order] - unique[0]]
-            return file[name][unique][order]
+            if (np.diff(rows := np.where(rows < 0, rows + len(self), rows)) > 0).all():
+                return read_rows(dataset, rows)
+            unique, order = np.unique(rows, return_inverse=True)
+            return read_rows(dataset, unique)[order]
+
+    def columns(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Everything about these rows but their files, as a writer takes it."""
+        wrong = slice(*self._misclassified.searchsorted([start, stop]))
+        with reading(self.path) as file:
+            self._require_same(file)
+            groups = ["samples", *map(layer_group, self.layers)]
+            return {
+                f"{group}/{name}": checked(values)[
+                    wrong if name.startswith("predicted_") else slice(start, stop)
+                ]
+                for group in groups
+                for name, values in file[group].items()
+                if name != "file"
+            }
 
     def copy_into(self, target: h5py.File) -> None:
         with reading(self.path) as file:
@@ -184,5 +218,5 @@ class RelevanceStore:
                 file.copy(group, target)
 
     def _require_same(self, file: h5py.File) -> None:
-        if file.attrs["id"] != self._id:
+        if file.attrs["id"] != self.id:
             raise StoreError(f"{self.path} has been replaced since it was opened. Open it again.")

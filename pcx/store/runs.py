@@ -1,6 +1,7 @@
 """A run file: a store, plus the group `run` with what was fitted to it."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +9,70 @@ import h5py
 import numpy as np
 
 from pcx.errors import StoreError
+from pcx.store.arrays import checked
 from pcx.store.files import only_writer, reading, writing
 from pcx.store.reader import RelevanceStore
 
-Tree = dict[str, Any]  # arrays become data sets, dicts groups, and all else JSON attributes
+Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
+
+
+class Shelf(Mapping[str, Tree]):
+    """What was fitted for each class, by label. A class is read when it is asked for."""
+
+    labels: list[str]
+    size: int  # in bytes, roughly
+
+    def read(self, label: str, name: str = "") -> Any:
+        """A class's tree, or one array of it."""
+        raise NotImplementedError
+
+    def __getitem__(self, label: str) -> Tree:
+        return self.read(label)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+class RunShelf(Shelf):
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        with reading(self.path) as file:
+            classes = file["run/classes"]
+            self.labels, self._mark = list(classes), _mark(file)
+            sizes: list[int] = []
+            for label in self.labels[:20]:
+                classes[label].visititems(lambda _, x: sizes.append(getattr(x, "nbytes", 0)))
+            self.size = sum(sizes) * max(20, len(self.labels)) // 20
+
+    def read(self, label: str, name: str = "") -> Any:
+        with reading(self.path) as file:
+            if "run" not in file or _mark(file) != self._mark:
+                raise StoreError(
+                    f"{self.path} has been fitted anew since it was loaded. Load it again."
+                )
+            return read_tree(file[f"run/classes/{label}/{name}"])
+
+
+def _mark(file: h5py.File) -> bytes:
+    """Changes with any fit, but not with names, marks or calibration."""
+    return checked(file["run/scale/centre"])[()].tobytes()
 
 
 def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
     with only_writer(path), writing(path) as file:
         store.copy_into(file)
-        _write(file.create_group("run"), run)
+        write_tree(file.create_group("run"), run)
 
 
 def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
-    return RelevanceStore(path), _read_group(path, "run")
+    store = RelevanceStore(path)
+    with reading(path) as file:
+        return store, read_tree(_run_group(file, path), skip="classes") | {
+            "classes": RunShelf(path)
+        }
 
 
 def holds_run(path: Path) -> bool:
@@ -30,31 +81,31 @@ def holds_run(path: Path) -> bool:
 
 
 def read_settings(path: Path) -> Tree:
-    return _read_group(path, "run/settings")
-
-
-def _read_group(path: Path, name: str) -> Tree:
     with reading(path) as file:
-        if "run" not in file:
-            raise StoreError(
-                f"{path} holds concept vectors but no prototypes. Fit them with "
-                "PCX(model).fit(RelevanceStore.open(path)), or run `pcx fit` again."
-            )
-        return _read(file[name])
+        return read_tree(_run_group(file, path)["settings"])
 
 
-def _write(group: h5py.Group, tree: Tree) -> None:
+def _run_group(file: h5py.File, path: Path) -> h5py.Group:
+    if "run" not in file:
+        raise StoreError(
+            f"{path} holds concept vectors but no prototypes. Fit them with "
+            "PCX(model).fit(RelevanceStore.open(path)), or run `pcx fit` again."
+        )
+    return file["run"]
+
+
+def write_tree(group: h5py.Group, tree: Mapping[str, Any]) -> None:
     for key, value in tree.items():
-        if isinstance(value, dict):
-            _write(group.create_group(key), value)
+        if isinstance(value, Mapping):
+            write_tree(group.create_group(key), value)
         elif isinstance(value, np.ndarray):
             group[key] = value
         else:
             group.attrs[key] = json.dumps(value, default=np.generic.item)
 
 
-def _read(group: h5py.Group) -> Tree:
-    tree = {key: json.loads(value) for key, value in group.attrs.items()}
-    for key, item in group.items():
-        tree[key] = _read(item) if isinstance(item, h5py.Group) else item[()]
-    return tree
+def read_tree(item: h5py.Group | h5py.Dataset, skip: str = "") -> Any:
+    if isinstance(item, h5py.Dataset):
+        return checked(item)[()]
+    tree = {key: json.loads(value) for key, value in item.attrs.items()}
+    return tree | {key: read_tree(item[key]) for key in item if key != skip}

@@ -26,6 +26,18 @@ START_OVER = "Use another path, or start over with overwrite=True (--overwrite).
 _PART_SECONDS, _PART_BYTES = 5.0, 16_000_000
 
 
+def column_rows(columns: Columns, start: int, stop: int | None) -> Columns:
+    """Some rows. The columns `predicted_*` have only the rows whose target was not predicted."""
+    wrong = np.r_[0, np.cumsum(columns["samples/target"] != columns["samples/prediction"])]
+    sparse = slice(wrong[start], wrong[-1 if stop is None else stop])
+    return {
+        name: values[
+            sparse if name.rpartition("/")[2].startswith("predicted_") else slice(start, stop)
+        ]
+        for name, values in columns.items()
+    }
+
+
 class StoreWriter:
     """Call inside `only_writer(path)`."""
 

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -88,3 +90,11 @@ def test_class_names_stay_text(untrained, few, tmp_path):
     model.find_sources(few).class_names[0] = "<script>$_^$"
     assert "<script>" not in model.report(tmp_path).read_text()
     model.explain(few[0][0], 0).plot().savefig(tmp_path / "x.png")
+
+
+def test_linear_activation_and_hard_trees_are_explained(trained, model, few):
+    linear = ProtoPNet(model, 10, prototypes_per_class=2, activation="linear")
+    assert set(linear.explain(few[0][0], 2).shown) == {4, 5}
+    tree = copy.deepcopy(trained("ProtoTree"))
+    tree.inference = "greedy"
+    assert tree.explain(few[0][0], localisation="backprop").maps.max() == 1

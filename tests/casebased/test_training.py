@@ -1,5 +1,7 @@
+import copy
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -12,8 +14,8 @@ import yaml
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, TensorDataset
 
-from pcx import PCXError
-from pcx.casebased import load_checkpoint
+from pcx import PCXError, demo
+from pcx.casebased import ProtoPNet, load_checkpoint
 from pcx.casebased.files.config import train_from_config
 from pcx.casebased.training import feed, folder
 from tests.casebased.conftest import KINDS
@@ -155,3 +157,26 @@ def test_killed_command_resumes_to_the_same_weights(config, tmp_path):
 def test_example_configs_are_valid(path, tmp_path):
     with pytest.raises(PCXError, match="There is no folder"):  # the last thing to be checked
         train_from_config(path, tmp_path, tmp_path / "none", "cpu", False)
+
+
+def test_a_run_folder_refuses_another_backbone(model, few, tmp_path):
+    recipe = {"warm_up_epochs": 0, "joint_epochs": 0, "head_epochs": 0, "out": tmp_path}
+    ProtoPNet(model, 10).fit(few, **recipe).fit(few, **recipe)
+    with pytest.raises(PCXError, match="other first weights"):
+        ProtoPNet(demo.SmallCNN(), 10).fit(few, **recipe)
+
+
+def test_a_missing_class_folder_is_refused(trained, folder):
+    model = copy.deepcopy(trained("ProtoPNet"))
+    model.class_names = sorted(path.name for path in folder.iterdir())
+    shutil.rmtree(folder / model.class_names[0])
+    with pytest.raises(PCXError, match="'1_trouser' has the label 0 in this data, but had 1"):
+        model.find_sources(folder)
+
+
+def test_predict_follows_a_fused_optimiser(trained, few):
+    model, x = copy.deepcopy(trained("ProtoPNet")), few[0][:8] + 0.1
+    model.predict(x)
+    model(x).sum().backward()
+    torch.optim.Adam(model.parameters(), 0.01, fused=True).step()
+    np.testing.assert_allclose(model.predict(x).class_scores, model(x).detach(), atol=1e-3)

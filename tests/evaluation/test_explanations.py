@@ -84,7 +84,7 @@ def test_coverage_is_the_jaccard_index_above_each_threshold(seed):
     levels = {
         "otsu": np.argmin(within),
         "mean": heat.mean(),
-        "quantile": np.quantile(heat, 0.9),
+        "quantile": np.quantile(heat, 0.9) - 1e-6,
         0.3: 76.5,
     }
     for threshold, level in levels.items():
@@ -185,3 +185,8 @@ def test_benchmark_maps_once_and_says_what_does_not_apply(squares, monkeypatch, 
         "misalignment",
     }
     assert "pointing does not apply to noise: no annotations" in repr(results)
+
+
+def test_inputs_beyond_the_models_own_range_are_not_clipped(squares):
+    explained = Oracle(Spotter()).explain(255 * squares[0])
+    np.testing.assert_allclose(evaluation.deletion(explained, most=1e-9), 1, atol=1e-5)

@@ -143,3 +143,13 @@ def test_bad_arguments_are_named(planted):
     ]:  # fmt: skip
         with pytest.raises(PCXError, match=message):
             revise.correct(run.model, None, data, samples, **options)
+
+
+@pytest.mark.parametrize("method", ["oblique", "rr-clarc"])
+def test_wrapped_parts_and_double_precision(planted, method):
+    run, (images, labels), marked, _ = planted
+    model, data = copy.deepcopy(run.model).double(), (images[:600].double(), labels[:600])
+    model.features, model.head = nn.DataParallel(model.features), nn.DataParallel(model.head)
+    corrected = revise.correct(model, None, data, marked[marked < 600], method=method, steps=30)
+    x = demo.stamp(data[0][:50])
+    assert (model(x) - corrected(x))[:, 6].mean() > 1

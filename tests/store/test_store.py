@@ -1,4 +1,5 @@
 import copy
+import os
 import resource
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils import data
 
 import pcx
@@ -161,3 +164,39 @@ def test_a_store_is_read_from_workers(method, run):
         collate_fn=partial(run.store_.vectors, None),
     )  # fmt: skip
     np.testing.assert_array_equal(np.concatenate(list(loader)), run.store_.vectors()[:6])
+
+
+@pytest.mark.parametrize(
+    "name", ["layers/features/vectors", "samples/index", "run/samples/prototype"]
+)
+def test_a_header_that_only_claims_a_size_is_refused(run, path, name):
+    run.save(path)
+    with h5py.File(path, "r+") as file:
+        del file[name]
+        file.create_dataset(name, (10**11, 96), "f4", chunks=(10, 96))
+    with pytest.raises(StoreError, match="claims the shape"):
+        pcx.PCX.load(path)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.integers(-1500, 1499), max_size=60))
+def test_any_rows_are_read_as_numpy_would(run, rows):
+    store = run.store_
+    np.testing.assert_array_equal(store.vectors(rows=rows), store.vectors()[rows])
+    np.testing.assert_array_equal(store.totals(rows=rows), store.totals()[rows])
+
+
+class Dying(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        if index == 150 and torch.utils.data.get_worker_info():
+            os.kill(os.getpid(), 9)
+        return super().__getitem__(index)
+
+
+def test_a_dying_loader_worker_is_named_and_the_run_resumes(model, train, path):
+    data = Dying(train[0][:200], train[1][:200])
+    with pytest.raises(pcx.PCXError, match="worker of the DataLoader has died"):
+        pcx.extract(model, torch.utils.data.DataLoader(data, 10, num_workers=1), path=path)
+    assert list(path.with_name(path.name + ".partial").glob("*.npz"))
+    resumed = pcx.extract(model, torch.utils.data.DataLoader(data, 10), path=path)
+    np.testing.assert_allclose(resumed.vectors(), pcx.extract(model, data).vectors(), atol=1e-6)

@@ -126,7 +126,8 @@ def explain(
             f"and ends in {model.class_names[int(leaf.argmax())]} ({leaf.max():.0%})"
         )
     else:
-        shown = table.index[table["points"] > 0][:top].tolist()
+        support, best = model.support(scores, label).sort(descending=True, stable=True)
+        shown = best[support > 0][:top].tolist()
         bias = 0.0 if model.head.bias is None else float(model.head.bias[label].detach())
         own = table["points"][shown].sum()
         headline = (

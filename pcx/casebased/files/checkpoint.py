@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.sources import SourcePatches
 from pcx.errors import StoreError
+from pcx.relevance.shift import restore_shifts
 from pcx.store.files import FORMAT_VERSION, replacing, require_version
 
 MODEL_FILE = "model.safetensors"
@@ -82,5 +83,6 @@ def load_weights(model: CaseBasedModel, state: Tensors) -> None:
             old = getattr(part, key)
             new = old.new_empty(tensor.shape)
             setattr(part, key, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
+    restore_shifts(model, state)
     counters = {k: v for k, v in model.state_dict().items() if k.endswith("num_batches_tracked")}
     model.load_state_dict(counters | dict(state))

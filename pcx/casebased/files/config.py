@@ -86,10 +86,12 @@ def train_from_config(
             train,
             np.sort(np.random.default_rng(0).permutation(len(train))[: given.samples]).tolist(),
         )
-    text = path.read_bytes()
+    text, copy = path.read_bytes(), out / "config.yaml"
+    if not out.is_file() and (overwrite or not copy.exists()):
+        out.mkdir(parents=True, exist_ok=True)
+        with replacing(copy) as file:
+            file.write(text)
     model.fit(train, out=out, overwrite=overwrite, **recipe.model_dump())
-    with replacing(out / "config.yaml") as file:
-        file.write(text)
     return Trained(model, None if test is None else _accuracy(model, Indexed(test)))
 
 

@@ -97,6 +97,7 @@ class ProtoTree(CaseBasedModel):
             output = self.head(values)
         else:
             output = self.head.leaves.log_softmax(1)[self.leaf_taken(values)]
+            output = output + 0 * values.sum(1, keepdim=True)  # the layers below stay in the graph
         if self._passes_relevance:
             return self.head.with_relevance(scores, output, self.leaf_taken(values))
         return output if self.settings["log_probabilities"] else output.exp()

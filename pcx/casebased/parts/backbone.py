@@ -46,13 +46,14 @@ class Backbone(nn.Module):
         keep_resolution_above: int | None = None,
     ) -> None:
         super().__init__()
+        self.is_random = not isinstance(network, nn.Module) and not (pretrained or weights)
         self.origin = None if isinstance(network, nn.Module) else network
         if isinstance(network, str):
             if not is_hub_name(network) or network.split("/")[:-1] not in _LIBRARIES:
                 raise ModelError(f"A backbone is timm/NAME or a torchvision name, not {network!r}.")
             whole = load_model(network, weights, pretrained=pretrained)
         elif isinstance(network, nn.Module):
-            whole = private_copy(network, "cpu").requires_grad_()
+            whole = private_copy(network, "cpu").float().requires_grad_()
             whole.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         else:
             whole = build(network).eval()
@@ -61,8 +62,14 @@ class Backbone(nn.Module):
         if keep_resolution_above is not None:
             _halve_strides(whole, keep_resolution_above)
         example = self._example(whole)
-        with torch.no_grad():
-            is_cut = layer is None and getattr(whole(example), "ndim", 0) == 4
+        try:
+            with torch.no_grad():
+                is_cut = layer is None and getattr(whole(example), "ndim", 0) == 4
+        except RuntimeError as error:
+            raise ModelError(
+                f"The backbone fails on images of shape {tuple(example.shape[1:])} ({error}). Name "
+                "its layer=, or pass Backbone(network, preprocessing=pcx.Preprocessing(size))."
+            ) from error
         self.layer = layer if layer or is_cut else Engine(whole, example).layers.default().name
         self.network = whole if self.layer is None else _cut(whole, self.layer)
         self.channels_last = False

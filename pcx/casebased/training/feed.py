@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import WeightedRandomSampler
 
 from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
+from pcx.data.classes import require_same_numbering
 from pcx.data.images import ImageFiles, require_no_strays
 from pcx.data.sources import Indexed
 from pcx.data.views import random_view
@@ -43,6 +44,9 @@ class Feed:
         self.device = device_of(model)
         self.source = self._indexed(data)
         self.plain = self._plain() if plain is None else self._indexed(plain)
+        require_same_numbering(self.source.class_names, self.plain.class_names)
+        if model.class_names != [str(label) for label in range(model.n_classes)]:
+            require_same_numbering(model.class_names, self.source.class_names)
         if self.plain.is_random:
             raise DataError("plain= must give the same image each time. Take its augmentation out.")
         self._cache: dict[tuple[Level, bool], tuple[Any, Tensor, Tensor]] = {}

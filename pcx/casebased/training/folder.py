@@ -22,6 +22,7 @@ from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Recipe
 from pcx.errors import StoreError
+from pcx.relevance.private import weights_digest
 from pcx.store.files import FORMAT_VERSION, only_writer, replacing, require_match, require_version
 from pcx.store.writer import START_OVER
 from pcx.tables import write_csv
@@ -55,7 +56,7 @@ class RunFolder:
         path.mkdir(parents=True, exist_ok=True)
         with only_writer(path / _RECORD):
             folder = cls(path, model)
-            folder._begin(path, _asked(model, recipe, feed), feed.device, overwrite)
+            folder._begin(path, _asked(model, recipe, feed, path), feed.device, overwrite)
             yield folder
 
     def _begin(
@@ -121,13 +122,19 @@ class RunFolder:
             self.model.save(self.path)
 
 
-def _asked(model: CaseBasedModel, recipe: Recipe, feed: Feed) -> dict[str, Any]:
-    plain = feed.plain
+def _asked(model: CaseBasedModel, recipe: Recipe, feed: Feed, path: Path) -> dict[str, Any]:
+    plain, backbone = feed.plain, model.extractor.backbone
+    # An object that was interrupted has trained since, and still belongs to this run.
+    starts = vars(model).setdefault("_first_weights", {})
+    if (key := str(path.absolute())) not in starts:
+        fresh = "random" if backbone.is_random else weights_digest(backbone)
+        starts[key] = weights_digest(model) if model.is_trained else fresh
     spots = plain.indices[np.unique(np.linspace(0, len(plain.indices) - 1, 256).astype(int))]
     digest = xxhash.xxh3_64_hexdigest(plain.checksums_of(spots).tobytes())
     return {
         "model": type(model).__name__,
         **model.extractor.backbone.description(),
+        "first weights": starts[key],
         **model.settings,
         **recipe.model_dump(),
         "data": f"{len(feed.source.indices)} images, checksum {digest}",

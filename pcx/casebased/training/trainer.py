@@ -35,7 +35,9 @@ def train(
     overwrite: bool,
     progress: bool,
 ) -> None:
-    with _own_generators():
+    if next(model.parameters()).dtype != torch.float32:
+        raise ModelError("Training needs float32 weights. Call model.float(), and see precision=.")
+    with _own_generators(), torch.inference_mode(False):
         feed = Feed(model, data, plain, recipe.augment, progress)
         if "batch_size" not in recipe.model_fields_set and feed.source.loader is not None:
             size = feed.source.loader.batch_size or recipe.batch_size

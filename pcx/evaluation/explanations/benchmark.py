@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pcx.data.annotations import Regions, open_annotations
+from pcx.data.annotations import Regions, open_annotations, visible
 from pcx.data.batches import NO_LABEL, label_array, main_input
 from pcx.data.classes import label_problem
 from pcx.data.sources import Indexed
@@ -84,6 +84,7 @@ METRICS: dict[str, Callable[[Case], pd.DataFrame]] = {
 }
 
 
+@torch.inference_mode(False)
 def explanation_benchmark(
     methods: Mapping[str, Method],
     test: Any,
@@ -127,7 +128,8 @@ def explanation_benchmark(
     results = ExplanationResults()
     for name, method in methods.items():
         source, frames = sources[name], []
-        display, fill = method.display(source), main_input(source.example(64)).mean((0, 2, 3)).cpu()
+        example = main_input(source.example(64)).float().cpu()
+        display, fill = method.display(source, example), example.mean((0, 2, 3))
         pictures = results.pictures[name] = Pictures([], [])
         with progress_bar(name, progress, total=source.size) as bar:
             for batch in source.batches(torch.device("cpu")):
@@ -180,7 +182,7 @@ def _regions(annotations: Any, source: Indexed) -> Any:
         if len(annotations) != len(source.dataset):
             raise DataError(f"There are {len(annotations)} masks for {len(source.dataset)} images.")
         pointing_game(main_input(source.example())[0, 0].abs(), annotations[source.indices[0]])
-        return lambda index: Regions(np.asarray(annotations[index]).squeeze() > 0, {})
+        return lambda index: visible(np.asarray(annotations[index]).squeeze() > 0, {})
     files, preprocessing = source.files, source.preprocessing
     if not files or preprocessing is None:
         raise DataError(

@@ -14,7 +14,8 @@ def pointing_game(maps: Any, masks: Any, kind: str = "energy", share: float = 0.
     """One score in 0 to 1 for each of `maps` `(samples, height, width)`, against its mask.
 
     "energy" is the share of the map's sum that lies in the mask, "mask" that of its top `share` of
-    pixels, and "peak" that of its highest pixels. A map that points nowhere scores 0.
+    pixels, and "peak" that of its highest pixels. A map that points nowhere scores 0. For "mask",
+    as in CaBRNet, so does one whose highest value fills more than `share` of it.
     """
     if kind not in ("energy", "mask", "peak"):
         raise PCXError(f"kind must be 'energy', 'mask' or 'peak', not {kind!r}.")
@@ -57,7 +58,7 @@ def selected(values: np.ndarray, threshold: Threshold, share: float = 0.1) -> np
     if threshold == "mean":
         return values > values.mean(1, keepdims=True)
     if threshold == "quantile":
-        return values > np.quantile(values, 1 - share, axis=1, keepdims=True)
+        return (values >= np.quantile(values, 1 - share, axis=1, keepdims=True)) & (values > 0)
     if isinstance(threshold, str) or not 0 <= threshold < 1:
         raise PCXError(
             f"threshold must be 'otsu', 'mean', 'quantile' or from 0 to below 1, not {threshold!r}."

@@ -1,0 +1,1 @@
+"""Running one function on many items: on threads, or on Ray."""

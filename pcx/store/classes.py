@@ -1,0 +1,62 @@
+"""The classes of a large fit, each in a file of its own until the run is saved."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from pcx.errors import StoreError
+from pcx.store.files import ScratchFolder, only_writer, reading, writing
+from pcx.store.reader import RelevanceStore
+from pcx.store.runs import Shelf, Tree, read_tree, write_tree
+
+
+class ClassFolder(Shelf):
+    """An interrupted fit resumes from it, and a finished one reads its prototypes from it."""
+
+    def __init__(self, path: Path, owner: object) -> None:
+        self.path, self._owner = path, owner  # a temporary folder lasts as long as its owner
+        self.labels, self.size = [], 0
+
+    @classmethod
+    @contextmanager
+    def beside(cls, store: RelevanceStore, key: str) -> Iterator[Self]:
+        """The folder for the fit with this key; a temporary one if that cannot be had."""
+        path = store.path.with_name(f"{store.path.name}.classes-{key}")
+        with ExitStack() as stack:
+            try:
+                path.mkdir(exist_ok=True)
+                stack.enter_context(only_writer(path / "fit"))
+                folder = cls(path, store)
+            except (OSError, StoreError):
+                folder = cls((scratch := ScratchFolder()).path, scratch)
+            yield folder
+
+    def finished(self, label: int) -> Tree | None:
+        """A class's results for its samples, if they were written whole."""
+        try:
+            with reading(self._file(label)) as file:
+                return self._noted(label, read_tree(file["samples"]))
+        except StoreError:
+            return None
+
+    def add(self, label: int, mixture: Tree, samples: Tree) -> Tree:
+        with writing(self._file(label)) as file:
+            write_tree(file, {"mixture": mixture, "samples": samples})
+        return self._noted(label, samples)
+
+    def _noted(self, label: int, samples: Tree) -> Tree:
+        self.labels.append(str(label))
+        self.size += self._file(label).stat().st_size
+        return samples
+
+    def read(self, label: str, name: str = "") -> Any:
+        with reading(self._file(label)) as file:
+            return read_tree(file[f"mixture/{name}"])
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _file(self, label: int | str) -> Path:
+        return self.path / f"{label}.h5"

@@ -1,0 +1,61 @@
+"""Ray on this machine's loopback alone; see `loopback_only`."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from pcx import PCX, PCXError
+from pcx.parallel.cluster import loopback_only
+from tests.reference import contents
+
+ray = pytest.importorskip("ray")
+
+
+def test_two_nodes_with_a_killed_worker_give_the_local_run(model, train, tmp_path):
+    from ray.cluster_utils import Cluster
+
+    class Watched(TensorDataset):
+        """Notes which node reads it. The first worker to reach the middle is killed."""
+
+        def __getitem__(self, index):
+            if os.getpid() != driver:
+                (tmp_path / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+                if index == 700 and not (tmp_path / "killed").exists():
+                    (tmp_path / "killed").touch()
+                    os.kill(os.getpid(), 9)
+            return super().__getitem__(index)
+
+    driver, loader = os.getpid(), DataLoader(Watched(*train), 20, shuffle=True)
+    PCX(model).fit(loader).save(tmp_path / "local.h5")
+    with loopback_only():
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
+            PCX(model, backend="ray", address=cluster.address).fit(loader).save(tmp_path / "ray.h5")
+        finally:
+            cluster.shutdown()
+    assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("node-*"))) == 2
+    np.testing.assert_equal(contents(tmp_path / "ray.h5"), contents(tmp_path / "local.h5"))
+
+
+def test_command_starts_its_own_and_reports_a_workers_error(model, folder, tmp_path):
+    (tmp_path / "net.py").write_text("from pcx import demo\n\nclass Net(demo.SmallCNN): ...\n")
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    broken = sorted(folder.rglob("*.png"))[1]
+    broken.write_bytes(b"no image")
+    words = f"-m pcx fit --model net.py:Net --weights w.pt --ray --data {folder} --device cpu"
+    done = subprocess.run(
+        [sys.executable, *words.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert f"Error: Cannot read the image {broken}" in done.stderr
+
+
+def test_an_address_needs_the_backend(model, train):
+    with pytest.raises(PCXError, match="backend is 'local', or 'ray'"):
+        PCX(model, address="auto").fit(train)

@@ -1,0 +1,161 @@
+"""Classes on disk, growing data, little memory, and kills."""
+
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from pcx import PCX, PCXError, demo
+from pcx.extraction.extractor import Extractor
+from pcx.prototypes import fitting, mixtures
+from pcx.store.runs import RunShelf
+from tests.reference import contents
+
+
+@pytest.fixture
+def on_disk(monkeypatch):
+    monkeypatch.setattr(fitting, "IN_MEMORY_VALUES", 0)
+    monkeypatch.setattr(mixtures, "WHOLE_BYTES", 0)
+
+
+@pytest.fixture
+def extracted(monkeypatch):
+    """The indices of the samples that have been extracted."""
+    seen, columns = [], Extractor.columns
+    monkeypatch.setattr(
+        Extractor, "columns", lambda s, b, t: seen.extend(b.indices) or columns(s, b, t)
+    )
+    return seen
+
+
+def test_a_fit_on_disk_resumes_by_class_and_equals_one_in_memory(
+    run, model, train, test, on_disk, monkeypatch, tmp_path
+):
+    jobs, run_job = [], fitting.run_job
+
+    def fail_once(job):
+        jobs.append(job)
+        if len(jobs) == 7:
+            raise KeyboardInterrupt
+        return run_job(job)
+
+    monkeypatch.setattr(fitting, "run_job", fail_once)
+    large = PCX(model, n_prototypes=2, store=tmp_path / "run.h5")
+    with pytest.raises(KeyboardInterrupt):
+        large.fit(train)
+    before, done = len(jobs), len(list(tmp_path.glob("run.h5.classes-*/*.h5")))
+    large.fit(train)
+    assert done >= 5 and len(jobs) - before == 10 - done
+    large.save(tmp_path / "run.h5")
+    assert not list(tmp_path.glob("*classes*"))
+    np.testing.assert_array_equal(
+        large.predict(test).outlier_score, run.predict(test).outlier_score
+    )
+
+
+def test_predict_reads_only_the_classes_that_it_meets(
+    run, model, test, on_disk, monkeypatch, tmp_path
+):
+    run.save(tmp_path / "run.h5")
+    labels, read = [], RunShelf.read
+    monkeypatch.setattr(RunShelf, "read", lambda s, c, *a: labels.append(int(c)) or read(s, c, *a))
+    loaded = PCX.load(tmp_path / "run.h5", model)
+    assert labels == []
+    assert sorted(set(loaded.predict(test[0][:3]).label)) == labels
+    PCX(model, n_prototypes=1).fit(run.store_).save(tmp_path / "run.h5")
+    with pytest.raises(PCXError, match="fitted anew"):
+        loaded.predict(test)
+
+
+def test_the_number_of_threads_changes_no_bit(run):
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(3 - min(before, 2))
+        other = PCX(None, n_prototypes=2).fit(run.store_)
+        assert torch.get_num_threads() == 3 - min(before, 2)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(other.fit_.outlier_score, run.fit_.outlier_score)
+
+
+def test_update_extracts_only_new_samples(run, model, train, extracted):
+    grown = PCX(model, n_prototypes=2).fit((train[0][:1400], train[1][:1400]))
+    extracted.clear()
+    grown.update(train)
+    assert extracted == list(range(1400, 1500))
+    np.testing.assert_allclose(grown.fit_.outlier_score, run.fit_.outlier_score, atol=1e-3)
+    with pytest.raises(PCXError, match="none of the samples"):
+        grown.update((train[0] + 1, train[1]))
+
+
+def test_update_of_a_folder_with_a_new_class_and_changed_files(model, folder, tmp_path, extracted):
+    shutil.move(folder / "1_trouser", tmp_path)
+    known = PCX(model, classes=[0, *range(2, 10)]).fit(folder).mark("8_bag", 0, "valid")
+    known.name_concept(3, "heel").save(tmp_path / "run.h5")
+    shutil.move(tmp_path / "1_trouser", folder)
+    first, second = sorted((folder / "9_ankle boot").iterdir())[:2]
+    first.unlink()
+    Image.open(second).rotate(5).save(second)
+    grown = PCX.load(tmp_path / "run.h5", model)
+    with pytest.raises(PCXError, match="new classes"):
+        grown.update(folder)
+    extracted.clear()
+    grown.update(folder, classes=range(10))
+    assert len(extracted) == len(list((folder / "1_trouser").iterdir())) + 1
+    fresh = PCX(model).fit(folder).store_
+    for name in ("indices", "labels", "targets", "checksums", "files"):
+        np.testing.assert_array_equal(getattr(grown.store_, name), getattr(fresh, name))
+    same = np.flatnonzero(fresh.predictions == grown.store_.predictions)
+    assert len(same) >= len(fresh) - 3
+    ours, theirs = (store.as_predicted(None, same)[0] for store in (grown.store_, fresh))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert grown.fit_.notes.marks == {(8, 0): "valid"} and "heel" in grown.fit_.notes.concept(3)
+
+
+def test_batches_shrink_when_memory_runs_out(run, model, train, test):
+    class Cramped(demo.SmallCNN):
+        room = 50
+
+        def forward(self, x):
+            if len(x) > self.room:
+                raise torch.OutOfMemoryError
+            return super().forward(x)
+
+    (cramped := Cramped()).load_state_dict(model.state_dict())
+    fitted = PCX(cramped, n_prototypes=2).fit(train)
+    np.testing.assert_allclose(
+        fitted.predict(test).outlier_score, run.predict(test).outlier_score, atol=1e-2
+    )
+    Cramped.room = 0
+    with pytest.raises(PCXError, match="too little memory for one sample"):
+        fitted.predict(test[0][:4])
+
+
+def test_kills_at_random_moments_end_with_the_same_run(model, folder, tmp_path):
+    (tmp_path / "net.py").write_text("from pcx.demo import SmallCNN\n")
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    words = (
+        f"-m pcx fit --model net.py:SmallCNN --weights w.pt --data {folder} --size 96 --unlabelled"
+    )
+    command = [sys.executable, *words.split(), "--device", "cpu", "--out"]
+    subprocess.run([*command, "whole.h5"], cwd=tmp_path, check=True)
+    rng, lock = random.Random(0), tmp_path / ".run.h5.lock"
+    for ending in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
+        lock.unlink(missing_ok=True)
+        with subprocess.Popen(
+            [*command, "run.h5"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+        ) as process:
+            while not lock.exists() and process.poll() is None:  # past the imports
+                time.sleep(0.01)
+            time.sleep(rng.uniform(0.05, 0.5))
+            process.send_signal(ending)
+            assert ending == signal.SIGKILL or "resume" in process.stderr.read()
+    subprocess.run([*command, "run.h5"], cwd=tmp_path, check=True)
+    np.testing.assert_equal(contents(tmp_path / "run.h5"), contents(tmp_path / "whole.h5"))
