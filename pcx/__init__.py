@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pcx.results import Prediction
     from pcx.store.reader import RelevanceStore
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CRP",
     "PCX",

@@ -130,7 +130,8 @@ class Binding:
         """The stored samples again: `data`, or else the image folder that the store remembers."""
         data, store = self.data, self.store
         if store.files is not None and (data is None or isinstance(data, str | Path)):
-            source: Source = self._remembered(Path(data or store.description["root"] or ""))
+            root = Path(data or store.description["root"] or "")
+            source: Source = self._remembered(root.parent if root.is_file() else root)
         elif data is None:
             raise DataError(
                 "This needs the training samples. Pass them: PCX.load(path, model, data)."

@@ -1,10 +1,8 @@
 """`PCX`, the front of the library."""
 
-import secrets
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -15,31 +13,22 @@ from sklearn.base import BaseEstimator
 from torch import nn
 from zennit.core import Composite
 
+from pcx import pipeline
 from pcx.analysis.audit import MIN_SCORE, Audit, audit
 from pcx.analysis.samples import sample_table
-from pcx.binding import REFIT, Binding, require_model
-from pcx.data.classes import Classes, is_wordnet, label_problem
-from pcx.data.opening import open_source
-from pcx.data.sources import Source
-from pcx.errors import DataError, NotFittedError, PCXError
+from pcx.binding import REFIT, Binding
+from pcx.data.classes import Classes
+from pcx.errors import DataError, NotFittedError
 from pcx.explanation.explain import Explanation, explain
 from pcx.explanation.explorer import Explorer
 from pcx.explanation.strategies import Strategies
-from pcx.extraction.extract import fill_store
-from pcx.extraction.extractor import Extractor, Target, build_extractor
-from pcx.memorisation import fit_with_views
-from pcx.parallel.cluster import open_pool
-from pcx.parallel.pool import Pool
 from pcx.prototypes.bank import POWER
 from pcx.prototypes.calibration import Calibration
-from pcx.prototypes.crossfit import Recipe
-from pcx.prototypes.fitting import Fit, fit_prototypes, usable
-from pcx.prototypes.mixture import PrototypeMixture
+from pcx.prototypes.fitting import Fit, usable
 from pcx.prototypes.selection import prototype_counts
 from pcx.results import Prediction
 from pcx.store.classes import ClassFolder
 from pcx.store.files import require_match
-from pcx.store.reader import RelevanceStore
 from pcx.store.runs import RunShelf, read_run, write_run
 from pcx.summary import Summary, summarise
 from pcx.validation import judge, predicted_rows
@@ -76,7 +65,7 @@ class PCX(BaseEstimator):
     power
         Mixtures are fitted on `sign(v) * abs(v) ** power`. The paper has 1.
     class_names
-        A name for each label. By default those of the data set or the model.
+        A name for each label, or a file of them. By default those of the data set or the model.
     unlabelled
         Ignore any labels, and fit by predicted class.
     preprocessing
@@ -115,7 +104,7 @@ class PCX(BaseEstimator):
         covariance_type: str = "tied",
         reg_covar: float | str = "auto",
         power: float = POWER,
-        class_names: Sequence[str] | None = None,
+        class_names: Sequence[str] | str | Path | None = None,
         unlabelled: bool = False,
         preprocessing: Callable[..., Any] | None = None,
         concept_axis: int | None = None,
@@ -153,57 +142,24 @@ class PCX(BaseEstimator):
         self.progress = progress
 
     def fit(self, data: Any) -> Self:
-        """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder or a `RelevanceStore`."""
-        return self._fit(data, None)
+        """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder, a label list or a store."""
+        self._adopt(*pipeline.fit(self, data))
+        return self
 
     def update(self, data: Any, classes: Classes = None) -> Self:
         """Fit on data that has grown, and extract only the samples that are new or changed.
 
         `data` is all of it: a folder, or a data set with the new samples at its end. `classes`
-        is needed if it was given before and there are new ones. The calibration starts anew.
+        is needed if there are new ones, unless they are WordNet ids. The calibration starts anew.
         """
         self._require_fitted()
         self.binding_.checked_model()
-        source = open_source(data, None, self.binding_.transform)
-        known = self.store_.classes.outputs
-        if (
-            classes is None
-            and known != list(range(len(known)))
-            and not is_wordnet(source.class_names)
-        ):
-            if len(source.class_names or known) != len(known):
-                raise DataError("The data has new classes. Pass classes= with all model outputs.")
-            classes = known
-        earlier, settings = self.fit_, self.get_params(deep=False)
-        old_classes = self.store_.classes
-        try:
-            self.classes, self.layer = classes, self.layer_
-            self._fit(source, self.store_)
-        except BaseException:
-            self.set_params(**settings)
-            raise
-        self.fit_.adopt_notes(earlier, old_classes.labels_in(self.store_.classes))
-        return self
-
-    def _fit(self, data: Any, earlier: RelevanceStore | None) -> Self:
-        self._check_settings()
-        with open_pool(self.backend, self.address) as pool:
-            if isinstance(data, RelevanceStore):
-                data = self._as_asked(data)
-                binding = self._bind(data, data.layer_name(self.layer))
-            else:
-                source = open_source(data, self.model, self.preprocessing)
-                binding = self._extract(source, pool, earlier)
-            seed = secrets.randbits(31) if self.random_state is None else self.random_state
-            recipes = [
-                Recipe(count, self.covariance_type, self.reg_covar, seed)
-                for count in prototype_counts(self.n_prototypes, binding.store.classes)
-            ]
-            fit = partial(
-                fit_prototypes, binding.store, binding.layer, recipes, self.power,
-                progress=self.progress, pool=pool,
-            )  # fmt: skip
-            self._adopt(binding, fit_with_views(fit, binding, seed, self.progress))
+        source, store, earlier = self.binding_.open(data), self.store_, self.fit_
+        grown = copy.copy(self).set_params(layer=self.layer_)
+        grown.classes = pipeline.classes_after_growth(store, source) if classes is None else classes
+        self._adopt(*pipeline.fit(grown, source, store))
+        self.classes = grown.classes
+        self.fit_.adopt_notes(earlier, store.classes.labels_in(self.store_.classes))
         return self
 
     def calibrate(self, data: Any) -> Self:
@@ -231,7 +187,7 @@ class PCX(BaseEstimator):
     def predict(self, data: Any) -> Prediction:
         """Validate one input, a batch, a Dataset, a DataLoader, image files or a store."""
         self._require_fitted()
-        self._check_rate()
+        pipeline.check_rate(self.false_alarm_rate)
         rows = predicted_rows(self.binding_, data, self.progress)
         return judge(rows, self.fit_, self.class_names_, self.false_alarm_rate)
 
@@ -353,7 +309,7 @@ class PCX(BaseEstimator):
         stored = {key: store.fingerprint[key] for key in ("composite", "precision", "classes")}
         run = cls(model, **{"layer": fit.layer, **settings, **stored, **options})
         require_match({"layer": fit.layer}, {"layer": store.layer_name(run.layer)}, path, REFIT)
-        run._adopt(run._bind(store, fit.layer, data), fit)
+        run._adopt(pipeline.bind(run, store, fit.layer, data), fit)
         run.model_name_ = model_name
         if data is not None:
             _ = run.binding_.training  # refuses other data now, not in the middle of a figure
@@ -363,66 +319,12 @@ class PCX(BaseEstimator):
     def calibration_(self) -> str:
         return self.fit_.calibration.kind
 
-    def _extract(self, source: Source, pool: Pool, earlier: RelevanceStore | None) -> Binding:
-        axis, output = self.concept_axis, self.output
-        if earlier is not None:
-            axis, output = earlier.concept_axis(self.layer), earlier.fingerprint["output"]
-        extractor = build_extractor(
-            require_model(self.model), source, [self.layer],
-            composite=self.composite, classes=self.classes, class_names=self.class_names,
-            labelled=not self.unlabelled, device=self.device, precision=self.precision,
-            output=output, concept_axis=axis, concept=self.concept,
-        )  # fmt: skip
-        prototype_counts(self.n_prototypes, extractor.classes)  # a mistake should not cost a pass
-        target: Target = "prediction" if self.unlabelled else "label"
-        overwrite: Any = self.overwrite if earlier is None else "if different"
-        store = fill_store(
-            extractor, source, self.store, target, overwrite, True, self.progress, pool, earlier
-        )
-        _require_matching_labels(store)
-        return self._bind(store, store.layers[0], source, extractor)
-
-    def _as_asked(self, store: RelevanceStore) -> RelevanceStore:
-        """A given store, with this estimator's class names. Other settings must be the store's."""
-        _require_matching_labels(store)
-        asked: dict[str, Any] = {"target": "prediction"} if self.unlabelled else {}
-        if isinstance(self.classes, Mapping):
-            asked["classes"] = [self.classes[key] for key in sorted(self.classes)]
-        require_match(store.fingerprint, asked, store.path, REFIT)
-        return store if self.class_names is None else store.renamed(self.class_names)
-
-    def _bind(
-        self, store: RelevanceStore, layer: str, data: Any = None, ready: Extractor | None = None
-    ) -> Binding:
-        if self.classes is not None and not isinstance(self.classes, Mapping):
-            given = {"classes": np.asarray(self.classes).tolist()}
-            require_match(store.fingerprint, given, store.path, REFIT)
-        settings = self.composite, self.device, self.precision, self.preprocessing, self.concept
-        return Binding(store, layer, self.model, *settings, data, ready)
-
     def _adopt(self, binding: Binding, fit: Fit) -> None:
         self.binding_, self.fit_ = binding, fit
         self.store_, self.layer_ = binding.store, fit.layer
         self.class_names_, self.mixtures_ = binding.store.classes.names, fit.bank.mixtures
         self._explorer = Explorer(binding, fit, self.heatmap_composite, self.progress)
         self.model_name_: str | None = getattr(self.model, "hub_name", None)
-
-    def _check_settings(self) -> None:
-        if not isinstance(self.random_state, Integral | None):
-            raise PCXError(f"random_state must be a whole number or None, not {self.random_state}.")
-        if not (isinstance(self.power, Real) and 0 < self.power <= 1):
-            raise PCXError(f"power must be above 0 and at most 1, not {self.power!r}.")
-        self._check_rate()
-        PrototypeMixture(
-            1, self.covariance_type, self.reg_covar, self.random_state
-        )._validate_params()
-
-    def _check_rate(self) -> None:
-        rate = self.false_alarm_rate
-        if not (isinstance(rate, Real) and 0 < rate < 1):
-            raise PCXError(
-                f"false_alarm_rate must lie between 0 and 1, such as 0.05, not {rate!r}."
-            )
 
     def _require_fitted(self) -> None:
         if not hasattr(self, "fit_"):
@@ -438,9 +340,3 @@ class PCX(BaseEstimator):
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {}  # scikit-learn's diagram would hide the summary
-
-
-def _require_matching_labels(store: RelevanceStore) -> None:
-    by_label = store.fingerprint["target"] == "label"
-    if by_label and (problem := label_problem(store.labels, store.predictions)):
-        raise DataError(problem)

@@ -1,13 +1,10 @@
-"""Tables that go to, and come from, spreadsheets."""
+"""Tables for spreadsheets and papers."""
 
-import csv
-import io
 import re
 from pathlib import Path
 
 import pandas as pd
 
-from pcx.errors import DataError
 from pcx.store.files import replacing
 
 
@@ -20,6 +17,7 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
 
     text = frame.select_dtypes(exclude=["number", "bool"])
     table = frame.assign(**{str(name): text[name].map(as_text) for name in text})
+    table = table.rename(columns=as_text)
     with replacing(Path(path)) as file:
         file.write(table.to_csv(index=False).encode("utf-8-sig", "backslashreplace"))
 
@@ -45,15 +43,3 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
         return write_csv(frame, path)
     with replacing(path) as file:
         file.write(f"{convert(frame)}\n".encode())
-
-
-def read_rows(path: Path) -> list[tuple[int, list[str]]]:
-    """The rows of a small UTF-8 table that are not empty, each with its line number."""
-    try:
-        text = path.read_text("utf-8-sig")
-        delimiter = max(",;\t|", key=lambda mark: sum(mark in line for line in text.splitlines()))
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        stripped = ((rows.line_num, [cell.strip() for cell in row]) for row in rows)
-        return [(line, cells) for line, cells in stripped if any(cells)]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise DataError(f"Cannot read {path}: {error}. Save it as CSV in UTF-8.") from error

@@ -14,7 +14,7 @@ LARGEST_SHARE = 0.4
 _STEPS, _TREE_SAMPLES = 8, 3_000
 
 
-class Split(NamedTuple):
+class Separation(NamedTuple):
     """A group against the rest, measured in standard deviations of the rest."""
 
     members: np.ndarray  # a mask over the class's samples
@@ -52,7 +52,7 @@ def whitened(scores: np.ndarray, ridge: float) -> np.ndarray:
 
 def splits(
     points: np.ndarray, starts: Iterable[np.ndarray], pull: np.ndarray | float = 0.0
-) -> Iterator[Split]:
+) -> Iterator[Separation]:
     """Every split on the way from each start to a stable group. `points` must be centred.
 
     `pull` moves each sample towards the group by so many deviations.
@@ -67,7 +67,7 @@ def splits(
             places = _standardised(_standardised(_places(points, squares, mask), mask) + pull, mask)
             inside, outside, edge = np.sort(places[mask]), np.sort(places[~mask]), round(0.3 * size)
             distance = float(np.median(inside))
-            yield Split(mask, distance, float(inside[:edge].mean() - outside[-edge:].mean()))
+            yield Separation(mask, distance, float(inside[:edge].mean() - outside[-edge:].mean()))
             mask = places > 0.52 * distance
 
 

@@ -1,16 +1,13 @@
 """The option `--classes`: which model output each folder stands for."""
 
-import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
 from pcx.data.layouts import Split
+from pcx.data.lists import read_table, whole_number
 from pcx.data.opening import open_source
 from pcx.errors import DataError
-from pcx.tables import read_rows
-
-_NUMBER = re.compile(r"\d+(?:[.,]0+)?")  # spreadsheets may write 217 as 217.0
 
 
 class ClassOption(NamedTuple):
@@ -46,9 +43,8 @@ def classes_for(text: str | None, folder: Path) -> list[int] | dict[str, int] | 
 
 
 def _read_table(path: Path, folders: list[str]) -> ClassOption:
-    rows = read_rows(path)
-    width = max((len(cells) for _, cells in rows), default=0)
-    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+    rows = read_table(path)
+    width = len(rows[0][1]) if rows else 0
     cased = len({_key(name, False) for name in folders}) < len(folders)
     wanted = {_key(name, cased): name for name in folders}
     header = next(
@@ -70,7 +66,9 @@ def _read_table(path: Path, folders: list[str]) -> ClassOption:
         raise DataError(f"{path} has no row for the folder {missing[0]}. Add 'folder,output'.")
     table = [found[folder][1] for folder in folders]
     numeric = [
-        i for i in range(width) if i != column and any(_NUMBER.fullmatch(r[i]) for r in table)
+        i
+        for i in range(width)
+        if i != column and any(whole_number(r[i]) is not None for r in table)
     ]
     for word in ("output", "_index", "index"):
         numeric = [i for i in numeric if header and word in header[i].replace(" ", "_")] or numeric
@@ -80,9 +78,9 @@ def _read_table(path: Path, folders: list[str]) -> ClassOption:
             "'folder', and that of model outputs 'output'."
         )
     for line, cells in found.values():
-        if not _NUMBER.fullmatch(cells[numeric[0]]) or re.search(r"[.,]000$", cells[numeric[0]]):
+        if whole_number(cells[numeric[0]]) is None:
             raise DataError(f"{path}, line {line}: {cells[numeric[0]]!r} is not an output number.")
-    outputs = [int(re.split("[.,]", cells[numeric[0]])[0]) for cells in table]
+    outputs = [whole_number(cells[numeric[0]]) or 0 for cells in table]
     if "name" not in header:
         return ClassOption(outputs)
     names = [

@@ -11,13 +11,16 @@ from pcx.errors import PCXError
 
 def fit(
     model: options.Model,
-    data: Annotated[Path, Option(help="Training images, in one folder for each class.")],
+    data: Annotated[Path, Option(help="A folder for each class, or a list of labels (.csv).")],
     out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
     layer: options.Layer = None,
     composite: options.Composite = "epsilon",
     n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
     classes: options.Classes = None,
+    class_names: Annotated[
+        Path | None, Option(exists=True, help="A file with a name for each label.")
+    ] = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="Fit by predicted class.")] = False,
     calibration: options.Calibration = None,
     false_alarm_rate: Annotated[float, Option(help="Share of ordinary images to flag.")] = 0.05,
@@ -52,7 +55,7 @@ def fit(
         composite=composite,
         n_prototypes=count,
         classes=mapping.classes,
-        class_names=mapping.names,
+        class_names=class_names or mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
         store=store,
@@ -75,9 +78,7 @@ def fit(
 
 def update(
     run: options.Run,
-    data: Annotated[
-        Path | None, Option(help="All training images. By default the run's folder.")
-    ] = None,
+    data: Annotated[Path, Option(exists=True, help="All training images, as for `pcx fit`.")],
     model: options.RunModel = None,
     weights: options.Weights = None,
     classes: options.Classes = None,
@@ -89,13 +90,9 @@ def update(
     from pcx.cli.classes import classes_for
 
     fitted = options.open_run(run, model, weights, device, None)
-    if (folder := data or fitted.store_.description["root"]) is None:
-        raise PCXError(f"{run} was not made from a folder. Give all training images with --data.")
     _require_calibration(fitted, calibration, run)
     store = run.with_name(f".{run.name}.vectors")
-    fitted.set_params(store=store, **options.backend(ray)).update(
-        folder, classes_for(classes, Path(folder))
-    )
+    fitted.set_params(store=store, **options.backend(ray)).update(data, classes_for(classes, data))
     if calibration is not None:
         fitted.calibrate(calibration)
     fitted.save(run)

@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pcx.data.batches import NO_LABEL
+from pcx.data.lists import read_class_names
 from pcx.errors import DataError
 from pcx.limits import MAX_CLASSES
 
@@ -45,6 +47,10 @@ class ClassMap:
         """The label that each of these classes has in a map with more."""
         labels = {output: label for label, output in enumerate(wider.outputs)}
         return [labels[output] for output in self.outputs]
+
+    def named_as(self, earlier: "ClassMap") -> "ClassMap":
+        known = dict(zip(earlier.outputs, earlier.names, strict=True))
+        return ClassMap(self.outputs, list(map(known.get, self.outputs, self.names)))
 
     def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:
         if (unknown := (labels < NO_LABEL) | (labels >= len(self))).any():
@@ -87,13 +93,18 @@ def map_classes(
     outputs = _outputs(classes, folders, n_outputs)
     if names is not None and len(names) != len(outputs):
         raise DataError(
-            f"class_names has {len(names)} names, but there are {len(outputs)} classes."
+            f"class_names has {len(names)} names, but there are {len(outputs)} classes. Check its "
+            f"first and last, {[*names[:1], *names[-1:]]}, for a title or a note."
         )
     if not output_names or len(output_names) != n_outputs:
         output_names = None
     others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
     chosen = [str(name) for name in (own if names is None else names)]
     return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
+
+
+def class_names_of(given: Sequence[str] | str | Path | None) -> Sequence[str] | None:
+    return read_class_names(Path(given)) if isinstance(given, str | Path) else given
 
 
 def is_wordnet(folders: list[str] | None) -> bool:

@@ -120,7 +120,7 @@ def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> I
 
 def require_no_strays(dataset: Any) -> None:
     """An image beside the class folders would leave the whole folder without labels."""
-    if isinstance(dataset, ImageFiles) and dataset.root and dataset.classes is None:
+    if isinstance(dataset, ImageFiles) and dataset.root and dataset.samples[0][1] == NO_LABEL:
         strays = [file for file, _ in dataset.samples if Path(file).parent == Path(dataset.root)]
         if len(strays) < len(dataset):
             raise DataError(

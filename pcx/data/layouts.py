@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from pcx.data.images import ImageFiles, image_folder
+from pcx.data.lists import is_label_list, label_list
 from pcx.errors import DataError
 
 Transform = Callable[[Image.Image], Any]
@@ -26,9 +27,11 @@ class Split(NamedTuple):
 def open_split(root: str | Path, split: str, transform: Transform) -> Any | None:
     """One split of the data set at `root`, or None if it has no such split.
 
-    Class folders that lie directly in `root` are training data.
+    A label list, and class folders that lie directly in `root`, are training data.
     """
     root = Path(root)
+    if is_label_list(root):
+        return label_list(root, transform) if split == "train" else None
     if not root.is_dir():
         raise DataError(f"There is no folder {root}. Check the path of the data.")
     if is_cub(root):

@@ -14,6 +14,7 @@ from torch.utils import data as torchdata
 from pcx.data import images
 from pcx.data.batches import Inputs, main_input, map_tensors, split_batch
 from pcx.data.layouts import Split, open_split
+from pcx.data.lists import is_label_list, label_list
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.sources import Indexed, InMemory, Source, Stream
 from pcx.errors import DataError
@@ -80,6 +81,15 @@ def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> S
             "pcx does not know how to preprocess image files for this model or run. Pass a "
             "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
         )
+    path = (
+        data.root
+        if isinstance(data, Split)
+        else data[0]
+        if isinstance(data, list) and len(data) == 1
+        else data
+    )
+    if isinstance(path, str | Path) and is_label_list(Path(path)):
+        return Indexed(label_list(Path(path), transform))
     if isinstance(data, Split):  # plain class folders are whichever split is asked for
         return Indexed(open_split(*data, transform) or images.image_folder(data.root, transform))
     if isinstance(data, str | Path) and Path(data).is_dir():

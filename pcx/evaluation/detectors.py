@@ -10,7 +10,7 @@ from torch import nn
 
 from pcx.prototypes.bank import PrototypeBank, by_class
 from pcx.prototypes.calibration import UNSCORED
-from pcx.prototypes.crossfit import Recipe
+from pcx.prototypes.crossfit import MixtureSettings
 from pcx.prototypes.fitting import fit_prototypes, usable
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.store.reader import RelevanceStore
@@ -38,9 +38,9 @@ class Training:
 
 def default_score(training: Training) -> Scorer:
     store = training.store
-    bank: PrototypeBank = fit_prototypes(store, store.layers[0], [Recipe()] * len(store.classes))[
-        0
-    ].bank
+    bank: PrototypeBank = fit_prototypes(
+        store, store.layers[0], [MixtureSettings()] * len(store.classes)
+    )[0].bank
 
     def score(new: RelevanceStore) -> np.ndarray:
         distances = bank.match(new.predictions, new.vectors()).distance

@@ -14,7 +14,7 @@ _SAMPLES_EACH = 3  # the fewest samples, on average, behind a prototype that was
 _LARGE = 500
 
 
-class Recipe(NamedTuple):
+class MixtureSettings(NamedTuple):
     """How to fit one class. `prototypes` None chooses the number of prototypes."""
 
     prototypes: int | None = None
@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
 class ClassJob(NamedTuple):
     """All that is needed to fit one class, wherever that happens."""
 
-    recipe: Recipe
+    settings: MixtureSettings
     power: float
     vectors: np.ndarray  # of everything that is predicted as the class
     totals: np.ndarray
@@ -38,55 +38,59 @@ def run_job(job: ClassJob) -> tuple[dict[str, Any], dict[str, Any]]:
     """The mixture, and the results for each row, as plain values."""
     queries = compress(job.vectors, job.power)
     vectors = queries[job.fitted]
-    mixture, match = fit_class(job.recipe, vectors, queries, job.members)
+    mixture, match = fit_class(job.settings, vectors, queries, job.members)
     own = {"prototype": mixture.measure(queries)[1].argmax(1), "variance": vectors.var(0).mean()}
     return mixture.state(), match._asdict() | own | {"totals": job.totals}
 
 
 def fit_class(
-    recipe: Recipe, vectors: np.ndarray, queries: np.ndarray, members: np.ndarray
+    settings: MixtureSettings, vectors: np.ndarray, queries: np.ndarray, members: np.ndarray
 ) -> tuple[PrototypeMixture, Match]:
     """Fit `vectors`, and match each query to a mixture that was fitted without its sample.
 
     `members` gives each query's row in `vectors`, or -1 if its sample is not among them.
     Prototypes are numbered from the most to the least common.
     """
-    start = choose_groups(vectors, recipe.seed) if recipe.prototypes is None else None
-    if start is None and len(vectors) > _LARGE and recipe.reg_covar == "auto":
-        start = _k_means(recipe, vectors)  # one sample hardly moves them, so all folds share them
-    mixture = _by_weight(_fit(recipe, vectors, start))
+    start = choose_groups(vectors, settings.seed) if settings.prototypes is None else None
+    if start is None and len(vectors) > _LARGE and settings.reg_covar == "auto":
+        start = _k_means(settings, vectors)  # one sample hardly moves them, so all folds share them
+    mixture = _by_weight(_fit(settings, vectors, start))
     match = Match.none(len(queries))
     if (others := np.flatnonzero(members < 0)).size:
         match.fill(others, mixture, queries[others])
     # Large classes lose little by leaving out more at a time.
     folds = 10 if len(vectors) < 300 else 5
-    fold = np.random.default_rng(recipe.seed).permutation(len(vectors)) % folds
+    fold = np.random.default_rng(settings.seed).permutation(len(vectors)) % folds
     for number in range(folds):
         rows, kept = np.flatnonzero((members >= 0) & (fold[members] == number)), fold != number
         if rows.size and kept.any():
-            rest = _fit(recipe, vectors[kept], None if start is None else start[kept])
+            rest = _fit(settings, vectors[kept], None if start is None else start[kept])
             match.fill(rows, rest, queries[rows])
     return mixture, match
 
 
-def _count(recipe: Recipe, vectors: np.ndarray) -> int:
-    return max(1, min(recipe.prototypes or 1, count_distinct(vectors) // _SAMPLES_EACH))
+def _count(settings: MixtureSettings, vectors: np.ndarray) -> int:
+    return max(1, min(settings.prototypes or 1, count_distinct(vectors) // _SAMPLES_EACH))
 
 
-def _k_means(recipe: Recipe, vectors: np.ndarray) -> np.ndarray:
-    return KMeans(_count(recipe, vectors), n_init=1, random_state=recipe.seed).fit(vectors).labels_
+def _k_means(settings: MixtureSettings, vectors: np.ndarray) -> np.ndarray:
+    return (
+        KMeans(_count(settings, vectors), n_init=1, random_state=settings.seed).fit(vectors).labels_
+    )
 
 
-def _fit(recipe: Recipe, vectors: np.ndarray, start: np.ndarray | None) -> PrototypeMixture:
+def _fit(
+    settings: MixtureSettings, vectors: np.ndarray, start: np.ndarray | None
+) -> PrototypeMixture:
     if start is not None:
         groups, start = np.unique(start, return_inverse=True)
         count = len(groups)
     else:
-        count = _count(recipe, vectors)
+        count = _count(settings, vectors)
     # Under the default ridge the groups are kept as found: EM in the full space hardly moves them.
-    steps = 0 if recipe.reg_covar == "auto" else 100
+    steps = 0 if settings.reg_covar == "auto" else 100
     mixture = PrototypeMixture(
-        count, recipe.covariance_type, recipe.reg_covar, recipe.seed, max_iter=steps
+        count, settings.covariance_type, settings.reg_covar, settings.seed, max_iter=steps
     )
     return mixture.fit(vectors, start=start)
 

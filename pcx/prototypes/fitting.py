@@ -15,7 +15,7 @@ from pcx.parallel.pool import Pool
 from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE, POWER, Match, PrototypeBank, by_class
 from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
-from pcx.prototypes.crossfit import FEW_SAMPLES, ClassJob, Recipe, run_job
+from pcx.prototypes.crossfit import FEW_SAMPLES, ClassJob, MixtureSettings, run_job
 from pcx.prototypes.mixtures import Mixtures
 from pcx.prototypes.notes import Notes
 from pcx.store.classes import ClassFolder
@@ -103,7 +103,7 @@ def usable(store: RelevanceStore, layer: str) -> np.ndarray:
 def fit_prototypes(
     store: RelevanceStore,
     layer: str,
-    recipes: list[Recipe],
+    settings: list[MixtureSettings],
     power: float = POWER,
     views: Views | None = None,
     progress: bool = False,
@@ -117,7 +117,7 @@ def fit_prototypes(
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ConvergenceWarning))
         if count * store.n_concepts(layer) > IN_MEMORY_VALUES:
-            key = xxhash.xxh3_64(repr((store.id, layer, recipes, power)).encode())
+            key = xxhash.xxh3_64(repr((store.id, layer, settings, power)).encode())
             key.update(b"" if views is None else views.vectors.tobytes())
             states = stack.enter_context(ClassFolder.beside(store, key.hexdigest()))
         bar = stack.enter_context(
@@ -125,7 +125,9 @@ def fit_prototypes(
         )
         # Small classes come last, since they borrow the variance of the others.
         for small in (False, True):
-            own = {c: recipes[c] for c in classes.rows if (classes.sizes[c] < FEW_SAMPLES) == small}
+            own = {
+                c: settings[c] for c in classes.rows if (classes.sizes[c] < FEW_SAMPLES) == small
+            }
             if small and any(variances):
                 ridge = 2 * float(np.mean(np.sort(variances)))
                 own |= {
@@ -166,7 +168,7 @@ class _Classes:
         self.sizes = np.bincount(store.predictions[self.used], minlength=len(store.classes))
         self.rows = {label: rows for label, rows in by_class(self.labels) if self.sizes[label]}
 
-    def job(self, label: int, recipe: Recipe) -> ClassJob:
+    def job(self, label: int, settings: MixtureSettings) -> ClassJob:
         rows, count = self.rows[label], len(self.store)
         origins = own = rows[rows < count]
         vectors, totals = self.store.as_predicted(self.layer, own)
@@ -177,21 +179,21 @@ class _Classes:
         fitted = own[self.used[own]]
         members = np.where(np.isin(origins, fitted), fitted.searchsorted(origins), -1)
         return ClassJob(
-            recipe, self.power, vectors, totals, np.flatnonzero(self.used[own]), members
+            settings, self.power, vectors, totals, np.flatnonzero(self.used[own]), members
         )
 
 
 def _results(
-    classes: _Classes, recipes: dict[int, Recipe], states: Any, pool: Pool
+    classes: _Classes, settings: dict[int, MixtureSettings], states: Any, pool: Pool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each class's results for its samples. Its mixture goes into `states`."""
     on_disk, todo = isinstance(states, ClassFolder), []
-    for label in recipes:
+    for label in settings:
         if on_disk and (samples := states.finished(label)):
             yield label, samples
         else:
             todo.append(label)
-    jobs = (classes.job(label, recipes[label]) for label in todo)
+    jobs = (classes.job(label, settings[label]) for label in todo)
     with closing(pool.map(run_job, jobs)) as fitted:  # type: ignore[type-var]
         for label, (mixture, samples) in zip(todo, fitted, strict=False):
             if on_disk:

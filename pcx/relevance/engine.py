@@ -22,7 +22,7 @@ from pcx.relevance.signature import parts_of
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
 
-class Concepts(NamedTuple):
+class ConceptScores(NamedTuple):
     """One layer's scores for a batch."""
 
     vectors: Tensor  # (samples, concepts); L1-normalised, except for activation scores
@@ -179,13 +179,15 @@ class Engine:
             return activation.detach().float() * signal
         return signal.float()
 
-    def concepts(self, trace: Trace, layers: Sequence[Layer], outputs: Tensor) -> list[Concepts]:
+    def concepts(
+        self, trace: Trace, layers: Sequence[Layer], outputs: Tensor
+    ) -> list[ConceptScores]:
         """Each layer's concept scores for each sample's model output, or mean of a row of them."""
         activations = [trace.recorded[layer.site] for layer in layers]
         if self.composite in ACTIVATION_SCORES:
             pool = torch.amax if self.composite == "max_activation" else torch.mean
             maps = [x.flat(a.detach().float()) for x, a in zip(layers, activations, strict=True)]
-            return [Concepts(pool(m, 2), pool(m, 2).sum(1), m) for m in maps]
+            return [ConceptScores(pool(m, 2), pool(m, 2).sum(1), m) for m in maps]
         rows = outputs.reshape(len(outputs), -1)
         selected = torch.zeros_like(trace.logits).scatter_(1, rows, 1 / rows.shape[1])
         signals = torch.autograd.grad(
@@ -199,7 +201,7 @@ class Engine:
         for layer, activation, signal in zip(layers, activations, signals, strict=True):
             relevance = layer.flat(self.read(activation, signal))
             sums = relevance.sum(2)
-            results.append(Concepts(normalise(sums), sums.sum(1), relevance))
+            results.append(ConceptScores(normalise(sums), sums.sum(1), relevance))
         return results
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import Subset
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.models.catalogue import MODELS
 from pcx.casebased.parts.backbone import Backbone
+from pcx.data.classes import class_names_of
 from pcx.data.layouts import open_split
 from pcx.data.preprocessing import Preprocessing
 from pcx.data.sources import Indexed
@@ -39,7 +40,7 @@ class BackboneConfig(Settings):
 class DataConfig(Settings):
     path: Path
     samples: PositiveInt | None = None
-    class_names: list[str] | None = None
+    class_names: list[str] | Path | None = None
     size: PositiveInt | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -71,14 +72,19 @@ def train_from_config(
     own: Any = given.model_dump(include={"mean", "std"}, exclude_none=True)
     own |= {"size": given.size, "resize": given.size} if given.size else {}
     backbone.preprocessing = replace(backbone.preprocessing or Preprocessing(), **own)
+    train: Any
     train, test = (open_split(root, split, backbone.preprocessing) for split in ("train", "test"))  # type: ignore[arg-type]
-    if train is None or not train.classes:
-        raise DataError(f"{root} has no labelled training images. Give each class its own folder.")
-    if test is not None and test.classes != train.classes:
-        raise DataError(f"The training and test images of {root} have different class folders.")
-    if given.class_names and len(given.class_names) != len(train.classes):
-        raise DataError(f"data.class_names needs {len(train.classes)} names, one for each class.")
-    train.classes = given.class_names or train.classes
+    _require_labels(root, train, test)
+    names = (
+        path.parent / given.class_names
+        if isinstance(given.class_names, Path)
+        else given.class_names
+    )
+    if (named := class_names_of(names)) and len(named) != len(train.classes):
+        raise DataError(
+            f"data.class_names has {len(named)} names for {len(train.classes)} classes."
+        )
+    train.classes = named or train.classes
     settings = arguments.model_dump(exclude={"type"}, exclude_unset=True)
     model = MODELS[name](backbone, len(train.classes), **settings).to(device)
     if given.samples:
@@ -93,6 +99,15 @@ def train_from_config(
             file.write(text)
     model.fit(train, out=out, overwrite=overwrite, **recipe.model_dump())
     return Trained(model, None if test is None else _accuracy(model, Indexed(test)))
+
+
+def _require_labels(root: Path, train: Any, test: Any) -> None:
+    if train is not None and not train.classes:  # a list of class numbers, or no labels at all
+        train.classes = [str(c) for c in range(max(label for _, label in train.samples) + 1)]
+    if train is None or not train.classes:
+        raise DataError(f"{root} has no labelled training images. Give each class its own folder.")
+    if test is not None and test.classes != train.classes:
+        raise DataError(f"The training and test images of {root} have different class folders.")
 
 
 def _model_settings(model: type) -> Any:

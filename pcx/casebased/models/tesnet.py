@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pcx.casebased.model import AddOn, Network
 from pcx.casebased.models.protopnet import ProtoPNet, ProtoPNetRecipe, cluster_terms
-from pcx.casebased.parts.similarity import Projection
+from pcx.casebased.parts.similarity import DotProduct
 from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Epoch, Outcome
 
@@ -46,7 +46,7 @@ class TesNet(ProtoPNet):
             add_on=add_on,
         )
         del self.settings["activation"]
-        self.similarity = Projection(functional.normalize(self.similarity.prototypes.detach()))
+        self.similarity = DotProduct(functional.normalize(self.similarity.prototypes.detach()))
 
     def start_on_patches(self, feed: Feed) -> None:
         super().start_on_patches(feed)

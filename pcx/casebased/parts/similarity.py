@@ -106,7 +106,7 @@ class Euclidean(Similarity):
         return closeness / closeness.sum(-1, keepdim=True)
 
 
-class Projection(Similarity):
+class DotProduct(Similarity):
     """Minus the scalar product."""
 
     def distances(self, z: Tensor) -> Tensor:

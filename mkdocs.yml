@@ -1,0 +1,43 @@
+site_name: pcx
+use_directory_urls: false  # so that the site opens from disk
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+nav:
+  - index.md
+  - How to:
+      - validation.md
+      - explaining.md
+      - audit.md
+      - revise.md
+      - casebased.md
+      - evaluation.md
+      - models.md
+      - scale.md
+  - Background:
+      - method.md
+      - files.md
+      - benchmarks.md
+      - reference.md
+      - architecture.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: {warnings: false}
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            filters: ["!^_"]
