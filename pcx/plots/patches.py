@@ -38,7 +38,10 @@ class Column(NamedTuple):
 def plot_columns(title: str, rows: Sequence[str], columns: Sequence[Column]) -> Figure:
     """Pictures in labelled rows, with a caption below each column."""
     lines = max((column.caption.count("\n") + 1 for column in columns), default=1)
-    widths, heights = [1.25] * max(len(columns), 4), [1.25] * len(rows) + [0.16 * lines + 0.05]
+    widths, heights = (
+        [1.25] * max(len(columns), min(6, len(title) // 12), 4),
+        [1.25] * len(rows) + [0.16 * lines + 0.05],
+    )
     figure, spec = style.grid(widths, heights, (style.label_room(rows), 0.45))
     for place, (pictures, caption) in enumerate(columns):
         for row, picture in enumerate(pictures):

@@ -19,7 +19,9 @@ def test_points_add_up(trained, kind, test):
         output, points = model(x[None])[0], explanation.prototypes["points"].sum()
         assert explanation.score == pytest.approx(output[explanation.label].item(), abs=1e-3)
         if kind == "ProtoTree":
-            best = model.head.arrivals(model.score(model.extractor(x[None]))).max()
+            arrivals = model.head.arrivals(model.score(model.extractor(x[None])))[0]
+            gains = arrivals.exp() * model.head.leaves.softmax(1)[:, explanation.label]
+            best = arrivals[gains.argmax()]
             assert points == pytest.approx(best.item(), abs=1e-3)
         else:
             assert points + explanation.bias == pytest.approx(explanation.score, abs=1e-3)

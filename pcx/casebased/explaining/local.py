@@ -54,7 +54,7 @@ class CaseExplanation:
         rows = self.prototypes.loc[self.shown]
         if "present" in rows:
             return [
-                f"prototype {j}\n{'present' if row.present else 'absent'} ({row.similarity:.2f})"
+                f"prototype {j}\n{'present' if row.present else 'absent'}: {np.exp(row.points):.0%}"
                 for j, row in rows.iterrows()
             ]
         return [
@@ -91,7 +91,7 @@ class CaseExplanation:
 def points_of(model: CaseBasedModel, scores: Tensor, label: int) -> pd.DataFrame:
     """The table of a `CaseExplanation`, from one image's prototype scores."""
     if isinstance(model, ProtoTree):
-        path = model.head.paths[model.leaf_taken(scores[None])[0]]
+        path = model.head.paths[model.leaf_taken(scores[None], label)[0]]
         path = path[path != END]
         ids = path // 2
         columns = {"present": path % 2 == 1, "points": model.head.edges(scores[None])[0, path]}
@@ -119,11 +119,11 @@ def explain(
     bias = 0.0
     if isinstance(model, ProtoTree):
         shown = table.index.tolist()
-        leaf = model.head.leaves[model.leaf_taken(scores[None])[0]].softmax(0)
+        leaf = model.head.leaves[model.leaf_taken(scores[None], label)[0]].softmax(0)
         chance = output[label].exp() if model.settings["log_probabilities"] else output[label]
         headline = (
-            f"{name}: {chance:.0%}. This path has the probability {np.exp(table.points.sum()):.2f} "
-            f"and ends in {model.class_names[int(leaf.argmax())]} ({leaf.max():.0%})"
+            f"{name}: {chance:.0%}. This path, {np.exp(table.points.sum()):.0%} likely, "
+            f"ends in {model.class_names[int(leaf.argmax())]} ({leaf.max():.0%})"
         )
     else:
         support, best = model.support(scores, label).sort(descending=True, stable=True)

@@ -87,9 +87,14 @@ class ProtoTree(CaseBasedModel):
     def members(self) -> Tensor:
         return self.head.members_of(self.n_prototypes)
 
-    def leaf_taken(self, scores: Tensor) -> Tensor:
-        greedy = self.inference == "greedy"
-        return self.head.arrivals((scores > 0.5).float() if greedy else scores).argmax(1)
+    def leaf_taken(self, scores: Tensor, label: int | None = None) -> Tensor:
+        """The likeliest leaf; with a `label`, the one that adds most to that class."""
+        arrivals = self.head.arrivals(
+            (scores > 0.5).float() if self.inference == "greedy" else scores
+        )
+        if label is not None and self.inference == "soft":
+            arrivals = arrivals + self.head.leaves.log_softmax(1)[:, label]
+        return arrivals.argmax(1)
 
     def decide(self, scores: Tensor) -> Tensor:
         values = scores.detach() if self._passes_relevance else scores
