@@ -1,9 +1,8 @@
 site_name: pcx
 use_directory_urls: false  # so that the site opens from disk
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false  # it would be fetched from the network
 nav:
   - index.md
   - How to:
@@ -24,7 +23,7 @@ nav:
 validation:
   anchors: warn
   omitted_files: warn
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+markdown_extensions: [fenced_code, tables]
 plugins:
   - search
   - mkdocstrings:

@@ -27,9 +27,8 @@ from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.fitting import Fit, usable
 from pcx.prototypes.selection import prototype_counts
 from pcx.results import Prediction
-from pcx.store.classes import ClassFolder
-from pcx.store.files import require_match
-from pcx.store.runs import RunShelf, read_run, write_run
+from pcx.store.files import require_match, side_file
+from pcx.store.runs import read_run, write_run
 from pcx.summary import Summary, summarise
 from pcx.validation import judge, predicted_rows
 
@@ -154,12 +153,12 @@ class PCX(BaseEstimator):
         """
         self._require_fitted()
         self.binding_.checked_model()
-        source, store, earlier = self.binding_.open(data), self.store_, self.fit_
-        grown = copy.copy(self).set_params(layer=self.layer_)
-        grown.classes = pipeline.classes_after_growth(store, source) if classes is None else classes
-        self._adopt(*pipeline.fit(grown, source, store))
+        source, grown = self.binding_.open(data), copy.copy(self).set_params(layer=self.layer_)
+        grown.classes = pipeline.classes_after_growth(self, source) if classes is None else classes
+        binding, fit = pipeline.fit(grown, source, self.store_)
+        fit.adopt_notes(self.fit_, self.store_.classes.labels_in(binding.store.classes))
         self.classes = grown.classes
-        self.fit_.adopt_notes(earlier, store.classes.labels_in(self.store_.classes))
+        self._adopt(binding, fit)
         return self
 
     def calibrate(self, data: Any) -> Self:
@@ -288,9 +287,11 @@ class PCX(BaseEstimator):
         counts = self.n_prototypes
         settings["n_prototypes"] = list(counts.items()) if isinstance(counts, Mapping) else counts
         settings["model_name"] = self.model_name_
-        write_run(Path(path), self.store_, {**self.fit_.state(), "settings": settings})
-        if isinstance(self.mixtures_.states, ClassFolder):
-            self.mixtures_.move_to(RunShelf(Path(path)))
+        with self.mixtures_.moving_to(path := Path(path)):
+            write_run(path, self.store_, {**self.fit_.state(), "settings": settings})
+        if self.store_.path == side_file(path):
+            self.store_.path = path.absolute()
+            side_file(path).unlink()
 
     @classmethod
     def load(

@@ -78,7 +78,6 @@ def fit_with_views(
         return result
     if len(order) > _PROBE_VIEWS:
         rest = views_of(order[_PROBE_VIEWS:], strength)
-        result.bank.mixtures.move_to({})
         result, scores = fit(Views(*map(np.concatenate, zip(probe, rest, strict=True))))
     result.calibration = Calibration("cross-fitted views", scores)
     return result

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from functools import partial
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from pcx.prototypes.crossfit import MixtureSettings
 from pcx.prototypes.fitting import Fit, fit_prototypes
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
-from pcx.store.files import require_match
+from pcx.store.files import require_match, side_file
 from pcx.store.reader import RelevanceStore
 
 if TYPE_CHECKING:
@@ -63,18 +64,24 @@ def bind(
     return Binding(store, layer, run.model, *settings, data, ready)
 
 
-def classes_after_growth(earlier: RelevanceStore, source: Source) -> Classes:
+def classes_after_growth(run: "PCX", source: Source) -> Classes:
     """The model outputs of data that has grown, if they follow from the earlier ones."""
-    known = earlier.classes.outputs
-    if is_wordnet(source.class_names) and not is_wordnet(earlier.classes.names):
+    earlier, folders = run.store_, source.class_names or []
+    if isinstance(run.classes, Mapping) and all(name in run.classes for name in folders or [None]):
+        return run.classes
+    if is_wordnet(folders) and not is_wordnet(earlier.classes.names):
         return None
-    if len(source.class_names or ()) > len(known):
+    labels, rows = np.unique(earlier.labels, return_index=True)
+    files = [""] * len(rows) if earlier.files is None else earlier.files[rows]
+    had = {file.partition("/")[0]: label for file, label in zip(files, labels, strict=True)}
+    shifted = any(had.get(name, label) != label for label, name in enumerate(folders))
+    if not run.unlabelled and (shifted or len(folders) > len(earlier.classes)):
         raise DataError("The data has new classes. Pass classes= (--classes) for all of them.")
-    return known
+    return earlier.classes.outputs
 
 
 def check_rate(rate: Any) -> None:
-    if not (isinstance(rate, Real) and 0 < rate < 1):
+    if not (isinstance(rate, Real) and 0 < float(rate) < 1):
         raise PCXError(f"false_alarm_rate must lie between 0 and 1, such as 0.05, not {rate!r}.")
 
 
@@ -90,9 +97,10 @@ def _check_settings(run: "PCX") -> None:
 def _extract(run: "PCX", source: Source, pool: Pool, earlier: RelevanceStore | None) -> Binding:
     axis, output, names = run.concept_axis, run.output, class_names_of(run.class_names)
     overwrite: Any = run.overwrite
+    path = run.store
     if earlier is not None:
         axis, output = earlier.concept_axis(run.layer), earlier.fingerprint["output"]
-        overwrite, names = "if different", None
+        overwrite, names, path = "if different", None, path and side_file(Path(path))
     extractor = build_extractor(
         require_model(run.model), source, [run.layer], composite=run.composite, classes=run.classes,
         class_names=names, labelled=not run.unlabelled, device=run.device, precision=run.precision,
@@ -103,7 +111,7 @@ def _extract(run: "PCX", source: Source, pool: Pool, earlier: RelevanceStore | N
     prototype_counts(run.n_prototypes, extractor.classes)  # a mistake should not cost a pass
     target: Any = "prediction" if run.unlabelled else "label"
     store = fill_store(
-        extractor, source, run.store, target, overwrite, True, run.progress, pool, earlier
+        extractor, source, path, target, overwrite, True, run.progress, pool, earlier
     )
     _require_matching_labels(store)
     return bind(run, store, store.layers[0], source, extractor)

@@ -1,5 +1,7 @@
 """Classes on disk, growing data, little memory, and kills."""
 
+import gc
+import pickle
 import random
 import shutil
 import signal
@@ -159,3 +161,34 @@ def test_kills_at_random_moments_end_with_the_same_run(model, folder, tmp_path):
             assert ending == signal.SIGKILL or "resume" in process.stderr.read()
     subprocess.run([*command, "run.h5"], cwd=tmp_path, check=True)
     np.testing.assert_equal(contents(tmp_path / "run.h5"), contents(tmp_path / "whole.h5"))
+
+
+def test_update_leaves_the_saved_run_and_keeps_notes(model, train, on_disk, tmp_path):
+    path, some = tmp_path / "run.h5", (train[0][:400], train[1][:400])
+    label = int(train[1][400] + 1) % 10
+    PCX(model, store=path).fit(some).mark(label, 0, "valid").save(path)
+    grown = PCX.load(path, model, store=path).update((train[0][:401], train[1][:401]))
+    assert len(PCX.load(path).store_) == 400 and grown.fit_.notes.marks == {(label, 0): "valid"}
+    grown.save(path)
+    assert len(grown.store_.vectors()) == len(PCX.load(path).store_) == 401
+    assert [file.name for file in tmp_path.iterdir() if file.suffix != ".lock"] == ["run.h5"]
+
+
+def test_update_refuses_folders_that_have_shifted(model, folder):
+    known = PCX(model).fit(folder)
+    (folder / "3_dress").rename(folder / "4_frock")
+    with pytest.raises(PCXError, match="Pass classes="):
+        known.update(folder)
+
+
+def test_large_fits_and_their_copies_do_not_depend_on_each_other(
+    model, train, test, on_disk, tmp_path
+):
+    first = PCX(model, n_prototypes=1, store=tmp_path / "store.h5").fit(train)
+    others = PCX(model, n_prototypes=1).fit(first.store_), pickle.loads(pickle.dumps(first))
+    first.save(tmp_path / "run.h5")
+    for other in others:
+        np.testing.assert_array_equal(other.predict(test).p_value, first.predict(test).p_value)
+    PCX(model, n_prototypes=2).fit(first.store_)
+    gc.collect()
+    assert not list(tmp_path.glob("*classes*"))

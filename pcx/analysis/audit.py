@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -77,14 +78,15 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
     ]
     labels = [label for label in classes if label in fit.bank.mixtures]
     jobs = ((label, *_samples(store, fit, label, classes[label])) for label in labels)
-    results = Pool().map(lambda job: (*job, faults.find_faults(job[1], min_score)), jobs)
-    for label, _, vectors, prototypes, own in progress_bar(
-        "Auditing", progress, results, total=len(labels)
-    ):
-        for fault in own:
-            if fault.kind == faults.OUTLIERS:
-                fault = centres.with_likely_class(fault, label, classes[label])
-            found.append(_describe(store, fit, label, classes[label], vectors, prototypes, fault))
+    results: Any = Pool().map(lambda job: (*job, faults.find_faults(job[1], min_score)), jobs)
+    with closing(results):
+        bar = progress_bar("Auditing", progress, results, total=len(labels))
+        for label, _, vectors, prototypes, own in bar:
+            rows = classes[label]
+            for fault in own:
+                if fault.kind == faults.OUTLIERS:
+                    fault = centres.with_likely_class(fault, label, rows)
+                found.append(_describe(store, fit, label, rows, vectors, prototypes, fault))
     ranked = sorted((f for f in found if f.score >= min_score), key=lambda f: -f.score)
     return Audit(pd.DataFrame(ranked, columns=Finding._fields).astype({"other_label": "Int64"}))
 

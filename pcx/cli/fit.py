@@ -42,13 +42,16 @@ def fit(
     from pcx.cli.classes import parse_classes
     from pcx.data.opening import open_source
     from pcx.estimator import PCX
+    from pcx.store.files import side_file
+    from pcx.store.runs import holds_run
 
     network = options.open_model(model, weights, size, mean, std)
     source = open_source(data, network)
     mapping = parse_classes(classes, source.class_names)
     count: Any = n_prototypes if n_prototypes == "auto" else int(n_prototypes)
-    # An earlier run stays until the new one is whole.
-    store = out.with_name(f".{out.name}.vectors") if overwrite and out.exists() else out
+    earlier = PCX.load(out) if not overwrite and out.exists() and holds_run(out) else None
+    if earlier is not None:
+        _require_calibration(earlier, calibration, out)
     run = PCX(
         network,
         layer,
@@ -58,7 +61,7 @@ def fit(
         class_names=class_names or mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
-        store=store,
+        store=side_file(out) if overwrite and out.exists() else out,
         device=options.pick_device(device),
         precision=precision,
         random_state=random_state,
@@ -67,18 +70,21 @@ def fit(
     ).fit(source)
     if calibration is not None:
         run.calibrate(calibration)
-    if not overwrite:
-        _keep_notes(run, out, calibration)
+    if earlier is not None:
+        if not earlier.fit_.notes_apply_to(run.fit_):
+            raise PCXError(
+                f"{out} has names or marks for prototypes that these settings would change. "
+                "Use another --out, or drop them with --overwrite."
+            )
+        run.fit_.notes = earlier.fit_.notes
     run.save(out)
-    summary = repr(run)
-    if store != out:
-        store.unlink()
-    options.show(summary, out)
+    options.show(run, out)
 
 
 def update(
     run: options.Run,
     data: Annotated[Path, Option(exists=True, help="All training images, as for `pcx fit`.")],
+    out: Annotated[Path | None, Option(help="The run file to write. By default the same.")] = None,
     model: options.RunModel = None,
     weights: options.Weights = None,
     classes: options.Classes = None,
@@ -90,38 +96,26 @@ def update(
     from pcx.cli.classes import classes_for
 
     fitted = options.open_run(run, model, weights, device, None)
-    _require_calibration(fitted, calibration, run)
-    store = run.with_name(f".{run.name}.vectors")
-    fitted.set_params(store=store, **options.backend(ray)).update(data, classes_for(classes, data))
+    if out is None:
+        _require_calibration(fitted, calibration, run)
+    else:
+        options.require_output(out)
+    notes, out = fitted.fit_.notes, out or run
+    fitted.set_params(store=out, **options.backend(ray)).update(data, classes_for(classes, data))
+    if out == run and len(fitted.fit_.notes) < len(notes):
+        raise PCXError(f"That would drop names or marks from {run}. Write to another file: --out.")
     if calibration is not None:
         fitted.calibrate(calibration)
-    fitted.save(run)
-    summary = repr(fitted)
-    store.unlink()
-    options.show(summary, run)
+    fitted.save(out)
+    options.show(fitted, out)
 
 
 def _require_calibration(earlier: Any, calibration: Path | None, path: Path) -> None:
     if calibration is None and earlier.calibration_ == "held-out":
         raise PCXError(
             f"{path} was calibrated on held-out images, which fitting again would undo. Give "
-            "--calibration, or fit with --overwrite."
+            "--calibration, or another --out."
         )
-
-
-def _keep_notes(run: Any, path: Path, calibration: Path | None) -> None:
-    """Fitting again must not silently drop the names and marks in the file."""
-    from pcx.store.runs import holds_run
-
-    if holds_run(path):
-        _require_calibration(loaded := type(run).load(path), calibration, path)
-        earlier = loaded.fit_
-        if not earlier.notes_apply_to(run.fit_):
-            raise PCXError(
-                f"{path} has names or marks for prototypes that these settings would change. "
-                "Use another --out, or drop them with --overwrite."
-            )
-        run.fit_.notes = earlier.notes
 
 
 def predict(

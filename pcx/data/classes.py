@@ -49,7 +49,8 @@ class ClassMap:
         return [labels[output] for output in self.outputs]
 
     def named_as(self, earlier: "ClassMap") -> "ClassMap":
-        known = dict(zip(earlier.outputs, earlier.names, strict=True))
+        pairs = enumerate(zip(earlier.outputs, earlier.names, strict=True))
+        known = {output: name for label, (output, name) in pairs if name != str(label)}
         return ClassMap(self.outputs, list(map(known.get, self.outputs, self.names)))
 
     def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:

@@ -39,7 +39,8 @@ def open_split(root: str | Path, split: str, transform: Transform) -> Any | None
     if any(root.glob("train-images*ubyte*")):
         return IdxImages(root, "train" if split == "train" else "t10k", transform)
     folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    if "train" not in folders:
+    # "train" may also be a class, whose images lie directly in it.
+    if "train" not in folders or not any(path.is_dir() for path in folders["train"].glob("[!.]*")):
         return image_folder(root, transform) if split == "train" else None
     names = ["train"] if split == "train" else ["test", "val", "valid", "validation"]
     return next((image_folder(folders[n], transform) for n in names if n in folders), None)

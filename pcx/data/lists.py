@@ -14,6 +14,8 @@ from pcx.errors import DataError
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
+_FILE_HEADS = ("file", "file name", "filename", "path", "image", "image id", "id")
+_NUMBER_HEADS = ("label", "output", "index", "id", "class id", "number")
 _LABEL_HEADS = ("label", "class", "class name", "category", "target", "y")
 _NAME_HEADS = ("name", "names", "class name", "class names", "class", "classes", "label", "labels")
 
@@ -58,11 +60,7 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     rows, images = read_table(path), _Images(path.parent)
     if rows and len(rows[0][1]) == 1:  # "FILE LABEL", as in ImageNet's lists
         rows = [(line, [*cells[0].rsplit(maxsplit=1), ""][:2]) for line, cells in rows]
-    width = len(rows[0][1]) if rows else 0
-    hits = [sum(bool(images.called(cells[i])) for _, cells in rows[:200]) for i in range(width)]
-    if not any(hits):
-        raise DataError(f"No column of {path} names images that lie in or below its folder.")
-    files = hits.index(max(hits))
+    files = _file_column(path, rows, images)
     first = next(
         i for i, (_, c) in enumerate(rows) if images.called(c[files]) or _is_image(c[files])
     )
@@ -74,7 +72,7 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     listed: dict[Path, Row] = {}
     for line, cells in rows:
         found, label = images.called(cells[files]), cells[labels]
-        if len(found) != 1 or not label:
+        if len(found) != 1 or not label or re.fullmatch(r"#(N/A|NV|\w+(/0)?[!?])", label):
             problem = "has no label" if len(found) == 1 else f"matches {len(found)} images"
             raise DataError(
                 f"{path}, line {line}: {cells[files]!r} {problem}. Correct or remove it."
@@ -88,6 +86,22 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     inside = all(file.is_relative_to(path.parent) for file in listed)
     samples = list(zip(map(str, listed), numbers, strict=True))
     return ImageFiles(samples, transform, names, str(path.parent) if inside else None)
+
+
+def _file_column(path: Path, rows: list[Row], images: "_Images") -> int:
+    """A number may be an image's name without suffix, so whole names and headings win."""
+    merits = []
+    for column in zip(*(cells for _, cells in rows[:200]), strict=True):
+        found = [cell for cell in column if images.called(cell)]
+        headed = bool(found) and bool({*_heads(list(column[:10]))} & {*_FILE_HEADS})
+        merits.append((any(map(_is_image, found)), headed, len(set(found))))
+    if not merits or not max(merits)[2]:
+        raise DataError(f"No column of {path} names images that lie in or below its folder.")
+    best = [i for i, merit in enumerate(merits) if merit == max(merits)]
+    rivals = sum(merit[:2] == (False, False) and merit[2] > 0 for merit in merits)
+    if (len(best) > 1 and not max(merits)[0]) or (not any(max(merits)[:2]) and rivals > 1):
+        raise DataError(f"Several columns of {path} could name the images. Head one 'file'.")
+    return best[0]
 
 
 def _is_image(cell: str) -> bool:
@@ -153,16 +167,29 @@ def read_class_names(path: Path) -> list[str]:
     heads, rows = _heads(rows[heading][1]) if heading >= 0 else [], rows[heading + 1 :]
     if not rows:
         raise DataError(f"{path} holds no class names. Put one on each line.")
+    if all(re.fullmatch(r"\d+[:.]? .+", cells[0]) for _, cells in rows):  # "3 dress"
+        parted = (
+            (line, re.split(r"[:.]? +", cells[0], maxsplit=1) + cells[1:]) for line, cells in rows
+        )
+        heads, rows = [], list(parted)
     filled = [i for i in range(len(rows[0][1])) if any(cells[i] for _, cells in rows)]
-    numeric = [
-        i for i in filled if sum(whole_number(c[i]) is not None for _, c in rows) > len(rows) / 2
-    ]
+    counts = {i: sum(whole_number(cells[i]) is not None for _, cells in rows) for i in filled}
+    numeric = [i for i in filled if counts[i] > len(rows) / 2]
     texts = [i for i in filled if i not in numeric] or filled
     if len(filled) > 1 and numeric:
-        rows = _in_numbered_order(path, rows, numeric[0])
-    named = [i for head in _NAME_HEADS for i in texts if heads[i : i + 1] == [head]]
+        headed = _headed(heads, numeric, _NUMBER_HEADS)
+        if len(numeric) > 1 and not headed:
+            raise DataError(
+                f"{path} has several columns of numbers. Head that of the labels 'label'."
+            )
+        rows = _in_numbered_order(path, rows, (headed or numeric)[0])
+    named = _headed(heads, texts, _NAME_HEADS)
     columns = named[:1] if sum(map(bool, heads)) > 1 and named else texts  # a name may hold commas
     return [", ".join(filter(None, (cells[i] for i in columns))) for _, cells in rows]
+
+
+def _headed(heads: list[str], columns: list[int], words: tuple[str, ...]) -> list[int]:
+    return [i for word in words for i in columns if heads[i : i + 1] == [word]]
 
 
 def _in_numbered_order(path: Path, rows: list[Row], column: int) -> list[Row]:

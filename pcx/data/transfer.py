@@ -29,6 +29,7 @@ def sent_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[tuple
     def start(batch: Batch) -> Any:
         return batch, batch._replace(inputs=map_tensors(batch.inputs, send)), copying.record_event()
 
-    for (loaded, sent, arrived), _ in pairwise(chain(map(start, batches), [None])):
+    started: Any = chain(map(start, batches), [None])
+    for (loaded, sent, arrived), _ in pairwise(started):
         working.wait_event(arrived)
         yield loaded, sent

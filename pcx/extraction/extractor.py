@@ -145,8 +145,12 @@ def build_extractor(
     extractor = Extractor(engine, *settings)
     example = map_tensors(source.example(), torch.clone)  # a view would carry all samples along
     options = engine_options | {"device": engine.device.type}
-    extractor.again = lambda: Extractor(Engine(model, example, **options), *settings)
+    extractor.again = partial(_rebuilt, model, example, options, settings)
     return extractor
+
+
+def _rebuilt(model: nn.Module, example: Any, options: dict[str, Any], settings: Any) -> Extractor:
+    return Extractor(Engine(model, example, **options), *settings)
 
 
 def _peaks(maps: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The rows of a store, computed here or by a pool's workers."""
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -46,10 +47,13 @@ class _Worker:
 
     def __init__(self, extractor: Extractor, source: Indexed, target: Target) -> None:
         self._build, self._source, self._target = extractor.again, source.without_workers(), target
+        self._folder = os.getcwd()
         self._rules = operations.RULES, operations.MODULE_RULES, operations.TRUSTED_NODES
 
     @cached_property
     def _extractor(self) -> Extractor:
+        if os.path.isdir(self._folder):  # the data's paths may be relative
+            os.chdir(self._folder)
         here = operations.RULES, operations.MODULE_RULES, operations.TRUSTED_NODES
         for own, registered in zip(here, self._rules, strict=True):
             own.update(registered)  # type: ignore[attr-defined]

@@ -90,7 +90,8 @@ def _origins(
         rows = earlier.indices.searchsorted(source.indices).clip(max=len(earlier) - 1)
         origins = np.where(earlier.indices[rows] == source.indices, rows, _NEW)
         indices, rows = source.indices[origins != _NEW], origins[origins != _NEW]
-        same = relabel[earlier.labels[rows]] == earlier.labels[rows]
+        labels = earlier.labels[rows]
+        same = (relabel[labels] if labelled else labels) == labels
         if len(rows):
             same &= source.checksums_of(indices) == earlier.checksums[rows]
     origins[np.flatnonzero(origins != _NEW)[~same]] = _NEW

@@ -146,13 +146,11 @@ class Method:
         weights = self.weights(x, response, labels).detach().clamp_min(0)
         weights, units = weights.topk(min(top, weights.shape[1]), 1)
         targets = Targets(labels, units, cells.gather(1, units))
-        parts = *targets, scores.gather(1, units), weights, self.maps(x, response, targets), scores
-        return Explained(
-            self,
-            x,
-            *(part.cpu().float() if part.is_floating_point() else part.cpu() for part in parts),
-            display if display and display.holds(x) else self.display(source, x),
-        )  # type: ignore[arg-type, call-arg]
+        maps = self.maps(x, response, targets)
+        values = [part.cpu().float() for part in (scores.gather(1, units), weights, maps, scores)]
+        fields: Any = [part.cpu() for part in targets] + values
+        fields.append(display if display and display.holds(x) else self.display(source, x))
+        return Explained(self, x, *fields)
 
     def open(self, data: Any) -> Source:
         source = open_source(data, self.model, sample_ndim=3)

@@ -1,6 +1,7 @@
 """The Ray backend."""
 
 import importlib.util
+import logging
 import os
 import sys
 import uuid
@@ -36,7 +37,7 @@ def open_pool(backend: str, address: str | None) -> Iterator[Pool]:
                 stack.enter_context(loopback_only())
                 options = {"address": "local", "include_dashboard": False}
             try:
-                ray.init(**options, logging_level="ERROR", log_to_driver=False)
+                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, ValueError) as error:
                 raise PCXError(
                     f"Cannot start or reach Ray ({error}). Check the address."
@@ -55,6 +56,10 @@ def loopback_only() -> Iterator[None]:
     """
     from ray._private import node, ray_constants
 
+    if not (
+        hasattr(ray_constants, "ENABLE_RAY_CLUSTER") and hasattr(node.Node, "start_api_server")
+    ):
+        raise PCXError("pcx cannot keep this Ray off the network. Start it, and give its address.")
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
         mock.patch.dict(os.environ, settings),

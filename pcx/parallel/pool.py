@@ -19,7 +19,10 @@ class Pool:
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
     ) -> Iterator[Any]:
-        """Results in order. Items are taken only a little ahead, so they may be large."""
+        """Results in order. Items are taken only a little ahead, so they may be large.
+
+        Close the iterator, or the process may be left with one thread.
+        """
         workers = max(1, min(torch.get_num_threads(), os.cpu_count() or 1))
         with one_thread_each(), ThreadPoolExecutor(workers, initializer=_limit_openmp) as threads:
             started = (threads.submit(function, item).result for item in items)

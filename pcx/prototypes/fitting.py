@@ -112,7 +112,8 @@ def fit_prototypes(
     """The fit, calibrated by cross-fitting, and the cross-fitted outlier scores of `views`."""
     classes, count = _Classes(store, layer, power, views), len(store)
     held_out, totals = Match.none(len(classes.labels)), np.zeros(len(classes.labels))
-    prototype, variances = np.full(len(totals), NO_PROTOTYPE), []
+    prototype = np.full(len(totals), NO_PROTOTYPE)
+    variances: list[float] = []
     states: Any = {}
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ConvergenceWarning))
@@ -133,7 +134,8 @@ def fit_prototypes(
                 own |= {
                     c: r._replace(reg_covar=ridge) for c, r in own.items() if r.reg_covar == "auto"
                 }
-            for label, found in _results(classes, own, states, pool or Pool()):
+            results: Any = _results(classes, own, states, pool or Pool())
+            for label, found in stack.enter_context(closing(results)):
                 rows = classes.rows[label]
                 held_out.distance[rows] = found["distance"]
                 held_out.log_likelihood[rows] = found["log_likelihood"]

@@ -1,13 +1,15 @@
 """The mixtures of all classes, of which only those in use are in memory."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.store.classes import ClassFolder
-from pcx.store.runs import Shelf
+from pcx.store.runs import RunShelf, Shelf
 
 WHOLE_BYTES = 64_000_000  # up to this, all are read at once, and no longer need their file
 _CACHE_BYTES = 1_000_000_000
@@ -19,18 +21,32 @@ class Mixtures(Mapping[int, PrototypeMixture]):
     def __init__(self, states: Mapping[str, Any]) -> None:
         self._labels = dict.fromkeys(sorted(map(int, states)))
         self._recent: dict[int, PrototypeMixture] = {}
-        self.states: Mapping[str, Any] = {}
-        self.move_to(states)
+        self._read_from(states)
 
-    def move_to(self, states: Mapping[str, Any]) -> None:
-        """Read from here from now on. A folder that held them so far is deleted."""
-        earlier, self.states, self._room = self.states, states, len(states)
+    def _read_from(self, states: Mapping[str, Any]) -> None:
+        self.states, self._room = states, len(states)
         if isinstance(states, Shelf) and states.size <= WHOLE_BYTES:
-            self.move_to(dict(states))
+            self.states = dict(states)
         elif isinstance(states, Shelf):
             self._room = max(1, _CACHE_BYTES * len(states) // states.size)
-        if isinstance(earlier, ClassFolder):
-            earlier.discard()
+
+    @contextmanager
+    def moving_to(self, path: Path) -> Iterator[None]:
+        """Around saving: the run file takes the place of a fit's folder, unless saving fails."""
+        folder = self.states if isinstance(self.states, ClassFolder) else None
+        try:
+            yield
+        except BaseException:
+            if folder is not None:
+                folder.keep()
+            raise
+        if folder is not None:
+            self._read_from(RunShelf(path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may outlive the folder."""
+        own = isinstance(self.states, ClassFolder)
+        return vars(self) | ({"states": dict(self.states)} if own else {})
 
     def __getitem__(self, label: int) -> PrototypeMixture:
         if label not in self._labels:

@@ -18,6 +18,9 @@ class Notes:
     prototype_names: dict[tuple[int, int], str] = field(default_factory=dict)
     marks: dict[tuple[int, int], str] = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return sum(map(len, vars(self).values()))
+
     def set_prototype(self, key: tuple[int, int], mark: str | None, name: str | None) -> None:
         """None leaves a value as it is, and "" removes it."""
         if mark and mark not in MARKS:

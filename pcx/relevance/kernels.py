@@ -16,6 +16,9 @@ class Kernels:
     def __init__(self) -> None:
         self._weights: dict[Any, dict[Tensor, Tensor]] = defaultdict(dict)
 
+    def __reduce__(self) -> Any:
+        return Kernels, ()  # packed weights cannot be copied, and are soon made again
+
     def clear(self) -> None:
         self._weights.clear()
 

@@ -122,8 +122,8 @@ def _read(
             size = slopes[0, 0].numel() * (direction.artifact_level - direction.clean_level)
             effects = size * (pooled(slopes, "mean") @ vector.to(slopes))
             parts.append((logits.argmax(1).cpu().numpy() == labels, effects.cpu().numpy()))
-    correct, effects = map(np.concatenate, zip(*parts, strict=True))
-    return correct, effects
+    correct, rises = map(np.concatenate, zip(*parts, strict=True))
+    return correct, rises
 
 
 def _relevance_in(direction: Direction, model: nn.Module, source: Any, mask: Any) -> float:

@@ -155,7 +155,7 @@ class _Tuning:
             raise ModelError("The weights became NaN or infinite. Lower rate or penalty.")
         return {name: weight.detach() for name, weight in weights.items()}
 
-    def _weights_above(self) -> dict[str, nn.Parameter]:
+    def _weights_above(self) -> dict[str, Tensor]:
         """Those of dense and convolutional layers that read the layer's values. Norms stay."""
         named = dict(self.model.requires_grad_().named_parameters())
         example = self.direction.source.example(2)

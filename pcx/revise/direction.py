@@ -158,10 +158,10 @@ def find_direction(
     if not (length := np.linalg.norm(vector)) > 1e-9 * np.abs(features).max():
         raise DataError("The samples do not differ from the others at this layer. Choose another.")
     vector = (vector / length).astype(np.float32)
-    levels = (float((features[rows] @ vector).mean()) for rows in (clean, given))
+    low, high = (float((features[rows] @ vector).mean()) for rows in (clean, given))
     return Direction(
-        vector, *levels, pooling, model, extractor, source, labels, given, features, activations
-    )  # type: ignore[call-arg, arg-type]
+        vector, low, high, pooling, model, extractor, source, labels, given, features, activations
+    )
 
 
 def fit_svm(inside: np.ndarray, outside: np.ndarray) -> tuple[np.ndarray, float]:

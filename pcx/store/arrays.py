@@ -1,5 +1,7 @@
 """Reading HDF5 data sets: only what a file can really hold, and scattered rows quickly."""
 
+import os
+
 import h5py
 import numpy as np
 
@@ -27,6 +29,8 @@ def read_rows(dataset: h5py.Dataset, rows: np.ndarray) -> np.ndarray:
     values = np.empty((len(rows), *dataset.shape[1:]), dataset.dtype)
     size = dataset.nbytes // max(1, len(dataset))
     with open(dataset.file.filename, "rb", buffering=0) as file:
+        if not os.path.sameopenfile(file.fileno(), dataset.file.id.get_vfd_handle()):
+            return dataset[rows]  # it has just been replaced
         for row, target in zip(rows.tolist(), values.view(np.uint8).reshape(-1, size), strict=True):
             file.seek(offset + row * size)
             if file.readinto(target) != size:

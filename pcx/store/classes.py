@@ -1,6 +1,8 @@
 """The classes of a large fit, each in a file of its own until the run is saved."""
 
+import os
 import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +15,12 @@ from pcx.store.runs import Shelf, Tree, read_tree, write_tree
 
 
 class ClassFolder(Shelf):
-    """An interrupted fit resumes from it, and a finished one reads its prototypes from it."""
+    """An interrupted fit resumes from it, and a finished one reads its prototypes from it.
+
+    Once the fit is finished, the folder and its lock go when this object does.
+    """
+
+    _removal: weakref.finalize
 
     def __init__(self, path: Path, owner: object) -> None:
         self.path, self._owner = path, owner  # a temporary folder lasts as long as its owner
@@ -32,6 +39,9 @@ class ClassFolder(Shelf):
             except (OSError, StoreError):
                 folder = cls((scratch := ScratchFolder()).path, scratch)
             yield folder
+            folder._removal = weakref.finalize(
+                folder, _remove, folder.path, os.getpid(), stack.pop_all()
+            )
 
     def finished(self, label: int) -> Tree | None:
         """A class's results for its samples, if they were written whole."""
@@ -55,8 +65,15 @@ class ClassFolder(Shelf):
         with reading(self._file(label)) as file:
             return read_tree(file[f"mixture/{name}"])
 
-    def discard(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+    def keep(self) -> None:
+        """Leave the folder for the next attempt."""
+        self._removal.detach()
 
     def _file(self, label: int | str) -> Path:
         return self.path / f"{label}.h5"
+
+
+def _remove(path: Path, owner: int, lock: ExitStack) -> None:
+    if os.getpid() == owner:  # not in a forked worker
+        lock.close()
+        shutil.rmtree(path, ignore_errors=True)

@@ -75,6 +75,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def side_file(path: Path) -> Path:
+    """Where new vectors wait, so that the run at `path` stays until a whole one replaces it."""
+    return path.with_name(f".{path.name}.vectors").absolute()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[h5py.File]:
     with replacing(path) as stream, h5py.File(stream, "w") as file:

@@ -192,3 +192,16 @@ def test_evaluate_explanations(command, own_model, folder, tmp_path):
     assert len(pd.read_csv("more/samples.csv")) == 12
     assert len(list((tmp_path / "more").glob("*.png"))) == 4
     assert "--model" in command("evaluate", "--test", folder, "--method", "pcx", fails=True)
+
+
+def test_update_and_a_held_out_calibration(command, own_model, folder, tmp_path):
+    moved = sorted(folder.rglob("*.png"))[0]
+    moved.rename(tmp_path / "aside.png")
+    with pytest.warns(UserWarning, match="training samples"):
+        command("fit", *own_model, "--data", folder, "--calibration", folder)
+    assert "held-out" in command("fit", *own_model, "--data", folder, fails=True)
+    (tmp_path / "aside.png").rename(moved)
+    words = "update", "run.h5", *own_model, "--data", folder
+    assert "held-out" in command(*words, fails=True)
+    assert "200 samples" in command(*words, "--out", "new.h5")
+    assert not list(tmp_path.glob("*.vectors"))

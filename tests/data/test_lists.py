@@ -51,6 +51,7 @@ def test_numbers_are_the_labels_themselves(listed):
         (CLEAN + "twice.jpg,cat", "matches 2 images"),
         (CLEAN + "b.png,cat", "two labels, on lines 3 and 5"),
         (CLEAN.replace("dög", ""), "line 3.*has no label"),
+        (CLEAN.replace("dög", "#N/A"), "line 3.*has no label"),
         ("b.png,1,2\nc.jpg,0,3", "Head one 'label'"),
         ("b.png;1\nc.jpg;1.000", "line 2: '1.000' is not a class number"),
         ("", "No column"),
@@ -73,6 +74,8 @@ def test_other_encodings_are_named(listed):
         "cat\ntench, Tinca\n",
         '\ufeffOur classes\r\n\r\nClass Name\r\ncat\r\n"tench, Tinca"\r\n\r\n',
         "Title;\nid;NAME\n2;tench, Tinca\n1;cat\n",
+        ',id,name\n0,1,"tench, Tinca"\n1,0,cat',
+        "1 tench, Tinca\n0 cat",
         "cat\t0.0\ntench, Tinca\t1.0",
     ],
 )
@@ -90,3 +93,13 @@ def test_a_list_gives_the_run_of_its_folders(model, folder, tmp_path):
     assert (run.fit_.outlier_score == PCX(model).fit(folder).fit_.outlier_score).all()
     run.save(tmp_path / "run.h5")
     assert PCX.load(tmp_path / "run.h5").plot.prototypes("=").axes
+
+
+def test_numbers_are_not_taken_for_images(listed, tmp_path):
+    for number in range(6):
+        Image.new("RGB", (2, 2)).save(tmp_path / f"img/{number}.png")
+    expected = [(str(tmp_path / "img/4.png"), 1), (str(tmp_path / "img/5.png"), 0)]
+    for text in (",file,label\n0,4.png,1\n1,5.png,0", "1,img/4.png\n0,img/5.png", "y,id\n1,4\n0,5"):
+        assert listed(text)[0] == expected
+    with pytest.raises(PCXError, match="Head one 'file'"):
+        listed("1,4\n0,5")

@@ -97,6 +97,7 @@ class ExplanationResults:
         for (method, metric), reason in self.not_applicable.items():
             methods.setdefault((metric, reason), []).append(method)
         lower = [name for name in self.overview() if HEADLINES.get(name) is False]
+        lower = [name.replace("randomised_all", "the size of randomised_all") for name in lower]
         return [
             f"Percent, over {len(self.samples) // len(self.pictures):,} images."
             + (f" Lower is better for {', '.join(lower)}." if lower else ""),
@@ -139,7 +140,8 @@ class ExplanationResults:
         metric = metric or next((n for n in ("pointing_energy", *known) if n in known), None)
         if metric not in known:
             raise PCXError(f"{method} has no scores for {metric!r}. It has: {', '.join(known)}.")
-        order = own[metric].dropna().sort_values(ascending=not HEADLINES[metric])
+        scores = own[metric].abs() if metric == "randomised_all" else own[metric]
+        order = scores.dropna().sort_values(ascending=not HEADLINES[metric])
         count, (images, maps) = min(count, max(1, len(order) // 2)), self.pictures[method]
         columns = [
             Column(
