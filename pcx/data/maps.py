@@ -22,18 +22,23 @@ def resized(maps: Tensor, size: Sequence[int], mode: str = "bicubic") -> Tensor:
     return flat.view(*maps.shape[:-2], *size)
 
 
-def blurred(maps: Tensor, sigma: float) -> Tensor:
+def blurred(maps: Tensor, sigma: float, mode: str = "reflect") -> Tensor:
     """SciPy's Gaussian filter, as two matrix products."""
     down, across = (
-        torch.from_numpy(gaussian_filter1d(np.eye(side), sigma, axis=0)).to(maps)
+        torch.from_numpy(gaussian_filter1d(np.eye(side), sigma, axis=0, mode=mode)).to(maps)
         for side in maps.shape[-2:]
     )
     return down @ maps @ across.T
 
 
-def for_the_eye(maps: Tensor) -> Tensor:
+def for_the_eye(maps: Tensor, mode: str = "reflect") -> Tensor:
     """Maps of single pixels, blurred by 5 pixels in 224 and scaled to 0 to 1."""
-    return unit_range(blurred(maps, 5 / 224 * max(maps.shape[-2:])))
+    return unit_range(blurred(maps, 5 / 224 * max(maps.shape[-2:]), mode))
+
+
+def random_maps(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
+    """Blurred noise. The blur wraps around, or the peaks would gather at the edges."""
+    return for_the_eye(torch.rand(*shape, generator=generator), "wrap")
 
 
 def box_around(mask: np.ndarray) -> tuple[slice, slice]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pcx.data.classes import Classes
-from pcx.data.maps import for_the_eye, resized, unit_range
+from pcx.data.maps import for_the_eye, random_maps, resized, unit_range
 from pcx.errors import PCXError
 from pcx.interpretation.method import Method, Response, Targets
 from pcx.relevance.private import own_torch_state, private_copy
@@ -62,7 +62,7 @@ class Attribution(Method):
 
     def _map(self, x: Tensor, label: int) -> Tensor:
         if self.kind == "random":
-            return for_the_eye(torch.rand(x.shape).mean(1))
+            return random_maps((1, *x.shape[2:]))
         if self.kind == "edges":
             return for_the_eye(torch.hypot(*torch.gradient(x.mean(1), dim=(1, 2))))
         if self.kind == "rise":

@@ -9,6 +9,7 @@ from sklearn.metrics import jaccard_score
 from torch import nn
 
 from pcx import PCXError, Preprocessing, evaluation
+from pcx.data.maps import random_maps
 from pcx.evaluation import coverage, explanation_benchmark, pointing_game
 from pcx.interpretation import Attribution, Concepts, Method
 
@@ -143,6 +144,10 @@ def test_random_maps_score_at_chance_and_edges_fail_randomisation(model, test):
     assert table.loc["random", ["pointing_energy", "pointing_mask"]].tolist() == pytest.approx(
         [0.25] * 2, abs=0.03
     )
+    peaks = pointing_game(
+        random_maps((1000, 112, 112)), np.kron(masks[:1], np.ones((1000, 4, 4))), "peak"
+    )
+    assert peaks.mean() == pytest.approx(0.25, abs=0.04)
     assert abs(table.loc["random", "randomised_all"]) < 0.03
     assert table.loc["edges"].filter(like="randomised").tolist() == pytest.approx([1] * 4)
     assert table.loc["pcx", "randomised_all"] < 0.6

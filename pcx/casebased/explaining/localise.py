@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.similarity import placed, vectors_at
-from pcx.data.maps import for_the_eye, resized, unit_range
+from pcx.data.maps import for_the_eye, random_maps, resized, unit_range
 from pcx.errors import PCXError
 from pcx.relevance.engine import Engine
 from pcx.relevance.inference import fast_inference, remembered
@@ -48,8 +48,8 @@ def localise(
         chosen = maps[torch.arange(len(x))[:, None], ids]
         return unit_range(resized(chosen, x.shape[2:])).cpu()
     if method == "random":
-        maps = torch.rand(*ids.shape, *x.shape[1:], generator=generator).mean(2)
-    elif method == "smoothgrad":
+        return random_maps((*ids.shape, *x.shape[2:]), generator)
+    if method == "smoothgrad":
         maps = torch.stack(
             [_smooth_gradients(model, *one, generator) for one in zip(x, ids, cells, strict=True)]
         )
