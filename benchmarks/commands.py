@@ -36,7 +36,7 @@ def write_images(data, rows, folder):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, sizes=[300, 20_000], only=[""])
+    options = arguments(__doc__, sizes=[300, 10_000], only=[""])
     data, model = open_split(options.data, "train", None), demo.train(*demo.load("train"), epochs=3)
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as name:

@@ -55,15 +55,18 @@ def audit(
     out: Annotated[Path | None, Option(help="A CSV file with every sample and its flags.")] = None,
 ) -> None:
     """List shortcuts, bad labels and clusters of outliers. Needs neither model nor images."""
-    from pcx.estimator import PCX
-    from pcx.tables import write_csv
-
     if out is not None:
         options.require_output(out, run)
-    fitted = PCX.load(run)
-    findings = fitted.audit()
+    from pcx.analysis import audit, samples  # not PCX, whose engine takes a second to import
+    from pcx.prototypes.fitting import Fit
+    from pcx.store.runs import read_run
+    from pcx.tables import write_csv
+
+    store, state = read_run(run)
+    findings = audit.audit(store, fit := Fit.from_state(state), audit.MIN_SCORE, progress=True)
     if out is not None:
-        write_csv(fitted.sample_table(findings), out)
+        rate = state["settings"]["false_alarm_rate"]
+        write_csv(samples.sample_table(store, fit, findings, rate), out)
     options.show(findings, out)
 
 

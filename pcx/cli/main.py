@@ -1,5 +1,7 @@
 """The `pcx` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -57,6 +59,9 @@ def _with_ray_address(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # Full collections, while torch is imported and at exit, would take a third of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on a narrow encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

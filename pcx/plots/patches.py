@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
@@ -12,6 +13,7 @@ from pcx.errors import PCXError
 from pcx.plots import style
 
 VIEWS = ("box", "crop", "heatmap")
+_STEP = 1.35  # inches
 
 
 def marked(picture: np.ndarray, heat: np.ndarray, view: str) -> np.ndarray:
@@ -38,16 +40,22 @@ class Column(NamedTuple):
 def plot_columns(title: str, rows: Sequence[str], columns: Sequence[Column]) -> Figure:
     """Pictures in labelled rows, with a caption below each column."""
     lines = max((column.caption.count("\n") + 1 for column in columns), default=1)
-    widths, heights = (
-        [1.25] * max(len(columns), min(6, len(title) // 12), 4),
-        [1.25] * len(rows) + [0.16 * lines + 0.05],
-    )
-    figure, spec = style.grid(widths, heights, (style.label_room(rows), 0.45))
+    left, below = style.label_room(rows), 0.16 * lines + 0.1
+    right = _STEP * max(len(columns), min(6, len(title) // 12), 4)
+    figure = plt.figure(figsize=(left + right, 0.45 + _STEP * len(rows) + below))
+    ax = figure.add_axes((0, 0, 1, 1))  # in inches. An axes for each picture takes thrice as long
     for place, (pictures, caption) in enumerate(columns):
+        x = _STEP * (place + 0.5)
         for row, picture in enumerate(pictures):
-            ax = style.draw_row(figure, spec, row, place, [] if picture is None else [picture])
-            if place == 0:
-                style.label_row(ax, rows[row])
-        ax.set_xlabel(style.plain(caption), fontsize=8.5, labelpad=3)
+            if picture is not None:
+                style.draw_at(ax, picture, x, -_STEP * (row + 0.5), 0.95 * _STEP)
+        ax.text(
+            x, -_STEP * len(rows) - 0.02, style.plain(caption), ha="center", va="top", fontsize=8.5
+        )
+    for row, label in enumerate(rows):
+        text = style.plain(style.wrap(label, style.LABEL_WIDTH))
+        ax.text(-0.05, -_STEP * (row + 0.5), text, ha="right", va="center", fontsize=9)
+    ax.set(xlim=(-left, right), ylim=(-_STEP * len(rows) - below, 0.45))
+    ax.axis("off")
     style.heading(figure, title)
     return figure

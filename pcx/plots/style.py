@@ -18,7 +18,7 @@ COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#9
 BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], COLOURS[5], "#8a8a8a"
 DIVERGING = "RdBu_r"
 TILE = 1.05  # inches
-_LABEL_WIDTH = 22  # characters
+LABEL_WIDTH = 22  # characters
 
 
 def plain(text: str) -> str:
@@ -39,7 +39,7 @@ def wrap(text: str, width: int) -> str:
 
 def label_room(labels: Iterable[str]) -> float:
     """The inches that `label_row` needs."""
-    lines = (line for label in labels for line in wrap(label, _LABEL_WIDTH).splitlines())
+    lines = (line for label in labels for line in wrap(label, LABEL_WIDTH).splitlines())
     return 0.3 + 0.075 * max(map(len, lines), default=0)
 
 
@@ -78,6 +78,14 @@ def draw_sample(ax: Axes, picture: np.ndarray) -> None:
         for channel, colour in zip(picture, cycle(COLOURS)):
             ax.plot(channel, color=colour, linewidth=0.7)
     bare(ax)
+
+
+def draw_at(ax: Axes, picture: np.ndarray, x: float, y: float, side: float) -> None:
+    """An image, centred on a point of shared axes and fitted into a square."""
+    up, across = (side / 2 * length / max(picture.shape[:2]) for length in picture.shape[:2])
+    pixels = (255 * picture).round().astype(np.uint8)
+    smoothing = "nearest" if len(picture) < 64 else "bilinear"
+    ax.imshow(pixels, extent=(x - across, x + across, y - up, y + up), interpolation=smoothing)
 
 
 def draw_row(
@@ -121,7 +129,7 @@ def caption(ax: Axes, text: str) -> None:
 
 def label_row(ax: Axes, text: str) -> None:
     ax.set_ylabel(
-        plain(wrap(text, _LABEL_WIDTH)), rotation=0, ha="right", va="center", fontsize=9, labelpad=8
+        plain(wrap(text, LABEL_WIDTH)), rotation=0, ha="right", va="center", fontsize=9, labelpad=8
     )
 
 

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
@@ -89,7 +90,8 @@ class PrototypeMixture(DensityMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, start: np.ndarray | None = None) -> Self:
         """Fit by EM. `start` gives each sample's first component, in place of k-means."""
-        self._validate_params()
+        if not get_config()["skip_parameter_validation"]:
+            self._validate_params()
         X = validate_data(self, X, dtype=np.float64)
         if len(X) < self.n_components:
             raise ValueError(

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from sklearn import config_context
 from sklearn.cluster import KMeans
 from sklearn.utils.extmath import randomized_svd
 
@@ -47,6 +48,7 @@ def count_distinct(vectors: np.ndarray) -> int:
     return len({hash(row.tobytes()) for row in vectors})
 
 
+@config_context(assume_finite=True, skip_parameter_validation=True)  # it makes many tiny fits
 def choose_groups(vectors: np.ndarray, seed: int) -> np.ndarray:
     """Each sample's group, for the smallest mixture that held-out samples find as good as any.
 

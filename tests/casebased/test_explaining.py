@@ -33,7 +33,7 @@ def test_every_localisation_gives_maps_and_a_figure(trained, kind, localisation,
     assert explanation.maps.shape == (len(explanation.shown), 28, 28)
     assert (explanation.maps.min((1, 2)) == 0).all() and (explanation.maps.max((1, 2)) == 1).all()
     view = ["box", "crop", "heatmap"][len(localisation) % 3]
-    assert sum(bool(ax.images) for ax in explanation.plot(view).axes) == 2 * len(explanation.shown)
+    assert len(explanation.plot(view).axes[0].images) == 2 * len(explanation.shown)
 
 
 def finished(values):

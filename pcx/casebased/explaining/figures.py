@@ -64,8 +64,7 @@ def plot_tree(model: CaseBasedModel, depth: int, localisation: str, view: str) -
         for side, colour, line in zip(sides, (style.GREY, style.BLUE), ("--", "-"), strict=True):
             ax.plot([x + 0.45, x + 0.8, x + 0.8, x + 1.25], [y, y, side, side], line, color=colour)
         if (picture := pictures[node.prototype]) is not None:
-            half = [0.45 * side / max(picture.shape[:2]) for side in picture.shape[:2]]
-            ax.imshow(picture, extent=(x - half[1], x + half[1], y - half[0], y + half[0]))
+            style.draw_at(ax, picture, x, y, 0.9)
         ax.text(x, y - 0.47, str(node.prototype), ha="center", va="top", fontsize=8)
         return y
 

@@ -1,5 +1,6 @@
 """Where in an image a prototype finds what it resembles."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ def _propagated(model: CaseBasedModel, x: Tensor, ids: Tensor, cells: Tensor, pr
 
     engine, layer = remembered(model, prp, build)
     similarity: Any = engine.network.model.similarity
-    ids, cells, maps = ids.to(engine.device), cells.to(engine.device), []
+    ids, cells = ids.to(engine.device), cells.to(engine.device)
     with own_torch_state(engine.device):
         trace = engine.forward(x, [layer], to_input=True)
         z = trace.recorded[layer.site]
@@ -92,11 +93,15 @@ def _propagated(model: CaseBasedModel, x: Tensor, ids: Tensor, cells: Tensor, pr
             (signals,) = torch.autograd.grad(scores.sum(), vectors)
             # At its own source a similarity has no slope, so there all channels count alike.
             signals = torch.where(signals.any(-1, True), signals, 1.0)
-        for k in range(ids.shape[1]):
-            signal = placed(signals[:, k : k + 1], cells[:, k : k + 1], z)
-            (arrived,) = torch.autograd.grad(z, trace.source, signal, retain_graph=True)
-            maps.append((arrived * nonzero(trace.source) if prp else arrived).abs().mean(1))
-    return torch.stack(maps, 1)
+        each = (placed(signals[:, [k]], cells[:, [k]], z) for k in range(ids.shape[1]))
+        backward = partial(torch.autograd.grad, z, trace.source, retain_graph=True)
+        if len(x) == 1 and not prp:  # a convolution is much faster on a batch than on one image
+            batches = torch.stack(list(each)).split(10)
+            return torch.cat(
+                [backward(b, is_grads_batched=True)[0].abs().mean(2) for b in batches]
+            ).movedim(0, 1)
+        factor = nonzero(trace.source) if prp else 1
+        return torch.stack([(backward(signal)[0] * factor).abs().mean(1) for signal in each], 1)
 
 
 def _pixel_range(model: CaseBasedModel, x: Tensor) -> tuple[float, float]:
