@@ -11,6 +11,7 @@ data:
   class_names: [T-shirt, trouser, pullover, dress, coat, sandal, shirt, sneaker, bag, ankle boot]
 training:
   batch_size: 50
+  start: random
   warm_up_epochs: 0
   joint_epochs: 5
   backbone_rate: 1e-3

@@ -1,6 +1,5 @@
 """Where in an image a prototype finds what it resembles."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,14 +93,9 @@ def _propagated(model: CaseBasedModel, x: Tensor, ids: Tensor, cells: Tensor, pr
             # At its own source a similarity has no slope, so there all channels count alike.
             signals = torch.where(signals.any(-1, True), signals, 1.0)
         each = (placed(signals[:, [k]], cells[:, [k]], z) for k in range(ids.shape[1]))
-        backward = partial(torch.autograd.grad, z, trace.source, retain_graph=True)
-        if len(x) == 1 and not prp:  # a convolution is much faster on a batch than on one image
-            batches = torch.stack(list(each)).split(10)
-            return torch.cat(
-                [backward(b, is_grads_batched=True)[0].abs().mean(2) for b in batches]
-            ).movedim(0, 1)
+        arrived = (torch.autograd.grad(z, trace.source, s, retain_graph=True)[0] for s in each)
         factor = nonzero(trace.source) if prp else 1
-        return torch.stack([(backward(signal)[0] * factor).abs().mean(1) for signal in each], 1)
+        return torch.stack([(signal * factor).abs().mean(1) for signal in arrived], 1)
 
 
 def _pixel_range(model: CaseBasedModel, x: Tensor) -> tuple[float, float]:

@@ -124,7 +124,7 @@ class ProtoPool(CaseBasedModel):
         return Outcome(output, terms | cluster_terms(least, own, self.channels))
 
     def plan(self, recipe: Any) -> list[Step]:
-        ahead = recipe.start == "patches"  # an epoch of evenly mixed slots would undo that start
+        ahead = recipe.start != "random"  # an epoch of evenly mixed slots would undo that start
         epochs = [
             recipe.epoch(
                 number, "slots", changes_images=recipe.mixup,

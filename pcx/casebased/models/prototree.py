@@ -1,7 +1,7 @@
 """ProtoTree (Nauta et al. 2021): a soft decision tree with a prototype in each branch."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -36,6 +36,7 @@ class ProtoTreeRecipe(ProjectedRecipe):
     backbone_rate: NonNegativeFloat = 1e-5
     halve_at: list[NonNegativeInt] = Field(default=[60, 70, 80, 90])
     prune_below: float | None = Field(None, ge=0, lt=1)
+    random_start_from: ClassVar[float] = 100
 
 
 class ProtoTree(CaseBasedModel):

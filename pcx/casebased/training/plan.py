@@ -1,8 +1,9 @@
 """What a model tells the trainer: its recipe, its epochs, and each batch's loss."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -66,12 +67,18 @@ class ProjectedRecipe(Recipe):
     """For the models whose prototypes end as patches.
 
     start : an untrained model's prototypes start near "patches" of their classes, or at "random".
+        "auto" is the first, but for a tree with 100 images a class or more, which it would hinder.
     distinct : project no two prototypes onto the same patch.
     """
 
-    start: Literal["patches", "random"] = "patches"
+    start: Literal["auto", "patches", "random"] = "auto"
     distinct: bool = False
+    random_start_from: ClassVar[float] = math.inf  # images a class
 
     def first_steps(self, model: Any) -> list[Step]:
-        start = Change("start", lambda feed: model.is_trained or model.start_on_patches(feed))
-        return [start] if self.start == "patches" else []
+        def start(feed: "Feed") -> None:
+            few = len(feed.plain.indices) < self.random_start_from * model.n_classes
+            if not model.is_trained and (few or self.start == "patches"):
+                model.start_on_patches(feed)
+
+        return [] if self.start == "random" else [Change("start", start)]
