@@ -67,7 +67,7 @@ def bind(
 def classes_after_growth(run: "PCX", source: Source) -> Classes:
     """The model outputs of data that has grown, if they follow from the earlier ones."""
     earlier, folders = run.store_, source.class_names or []
-    if isinstance(run.classes, Mapping) and all(name in run.classes for name in folders or [None]):
+    if isinstance(run.classes, Mapping) and all(name in run.classes for name in folders or [""]):
         return run.classes
     if is_wordnet(folders) and not is_wordnet(earlier.classes.names):
         return None

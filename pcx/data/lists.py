@@ -36,12 +36,12 @@ def read_table(path: Path) -> list[Row]:
 
 def whole_number(cell: str) -> int | None:
     """Spreadsheets may write 217 as 217.0. Whether 1.000 is one or a thousand is unclear."""
-    match = re.fullmatch(r"([0-9]+)(?:[.,](?:0|00|0{4,}))?", cell)
+    match = re.fullmatch(r"(\d+)(?:[.,](?:0|00|0{4,}))?", cell)
     return int(match[1]) if match else None
 
 
 def folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 
 def _heads(cells: list[str]) -> list[str]:
@@ -182,7 +182,12 @@ def read_class_names(path: Path) -> list[str]:
             raise DataError(
                 f"{path} has several columns of numbers. Head that of the labels 'label'."
             )
-        rows = _in_numbered_order(path, rows, (headed or numeric)[0])
+        column = (headed or numeric)[0]
+        for place, (line, cells) in enumerate(rows):
+            has_name = any(cells[i] for i in texts) and (place or heads)  # or an unknown heading
+            if has_name and whole_number(cells[column]) is None and _heads(cells) != heads:
+                raise DataError(f"{path}, line {line}: {cells[column]!r} is not a class number.")
+        rows = _in_numbered_order(path, rows, column)
     named = _headed(heads, texts, _NAME_HEADS)
     columns = named[:1] if sum(map(bool, heads)) > 1 and named else texts  # a name may hold commas
     return [", ".join(filter(None, (cells[i] for i in columns))) for _, cells in rows]

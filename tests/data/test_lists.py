@@ -103,3 +103,9 @@ def test_numbers_are_not_taken_for_images(listed, tmp_path):
         assert listed(text)[0] == expected
     with pytest.raises(PCXError, match="Head one 'file'"):
         listed("1,4\n0,5")
+
+
+def test_a_class_without_its_number_is_named(tmp_path):
+    (tmp_path / "names.csv").write_text("label,name\nn/a,cat\n1,dog\n2,ant")
+    with pytest.raises(PCXError, match="line 2: 'n/a' is not a class number"):
+        read_class_names(tmp_path / "names.csv")
