@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -149,10 +150,11 @@ def test_kills_at_random_moments_end_with_the_same_run(model, folder, tmp_path):
     command = [sys.executable, *words.split(), "--device", "cpu", "--out"]
     subprocess.run([*command, "whole.h5"], cwd=tmp_path, check=True)
     rng, lock = random.Random(0), tmp_path / ".run.h5.lock"
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
     for ending in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
         lock.unlink(missing_ok=True)
         with subprocess.Popen(
-            [*command, "run.h5"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+            [*command, "run.h5"], cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=heed
         ) as process:
             while not lock.exists() and process.poll() is None:  # past the imports
                 time.sleep(0.01)
