@@ -199,10 +199,14 @@ class Indexed(Source):
         other.loader = None
         return other
 
-    def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
+    def groups(self, indices: np.ndarray, device: torch.device) -> list[np.ndarray]:
+        """The indices of each batch."""
         size = self.batch_size(device)
-        groups = [indices[i : i + size] for i in range(0, len(indices), size)]
-        return self.load_groups(groups, device, torch.Generator())  # spares the caller's generator
+        return [indices[i : i + size] for i in range(0, len(indices), size)]
+
+    def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
+        seeds = torch.Generator()  # spares the caller's generator
+        return self.load_groups(self.groups(indices, device), device, seeds)
 
     def load_groups(
         self, groups: list[np.ndarray], device: torch.device, seeds: torch.Generator

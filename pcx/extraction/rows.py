@@ -28,8 +28,7 @@ def extracted_rows(
         return
     if not isinstance(source, Indexed):
         raise DataError("Ray needs data that can be read by index: a Dataset or a folder.")
-    size, indices = source.batch_size(device), source.indices[start:]
-    groups = [indices[i : i + size] for i in range(0, len(indices), size)]
+    groups = source.groups(source.indices[start:], device)
     shards = (groups[i : i + _BATCHES_IN_SHARD] for i in range(0, len(groups), _BATCHES_IN_SHARD))
     for rows in pool.map(_Worker(extractor, source, target), shards, int(device.type == "cuda")):
         yield from rows

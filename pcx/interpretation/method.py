@@ -207,17 +207,19 @@ class Method:
     def respond(self, x: Tensor) -> Response:
         engine, layers = self.engine(x)
         with own_torch_state(engine.device), torch.no_grad():
-            return self._response(engine.forward(x, layers), x)
+            return self._response(engine.forward(x, layers), layers, x)
 
     def gradient(self, x: Tensor, objective: Callable[[Response], Tensor]) -> Tensor:
         engine, layers = self.engine(x)
         with own_torch_state(engine.device):
             trace = engine.forward(x, layers, to_input=True)
-            return torch.autograd.grad(objective(self._response(trace, x)), trace.source)[0].to(x)
+            return torch.autograd.grad(objective(self._response(trace, layers, x)), trace.source)[
+                0
+            ].to(x)
 
-    def _response(self, trace: Any, x: Tensor) -> Response:
+    def _response(self, trace: Any, recorded: list[Layer], x: Tensor) -> Response:
         logits = trace.logits[:, self.class_map(x).outputs]
-        layers = [_as_grid(each, trace.recorded[each.site]) for each in self.engine(x)[1]]
+        layers = [_as_grid(each, trace.recorded[each.site]) for each in recorded]
         if not torch.is_grad_enabled():
             layers = [values.detach() for values in layers]
         return Response(logits, layers, [] if self.needs_fit else self.fields(layers, logits))

@@ -18,7 +18,6 @@ from pcx.errors import DataError
 from pcx.progress import progress_bar
 from pcx.relevance.crp import CRP
 from pcx.relevance.private import own_torch_state, private_copy
-from pcx.relevance.shift import pooled
 from pcx.relevance.upper import Upper
 from pcx.revise.direction import Direction
 
@@ -103,7 +102,7 @@ def _read(
     engine, classes = direction.extractor.engine, direction.extractor.classes
     upper = Upper(private_copy(model, engine.device), engine, direction.layer, source.example(2))
     upper.before_own_hooks = True  # a correction at this layer belongs to what is measured
-    vector, parts, seen = torch.from_numpy(direction.vector).to(engine.device), [], [torch.empty(0)]
+    parts, seen = [], [torch.empty(0)]
 
     def watched(values: torch.Tensor) -> torch.Tensor:
         seen[0] = values.detach().requires_grad_()
@@ -119,8 +118,7 @@ def _read(
             logits = upper.edited(batch.inputs, watched)[:, classes.outputs]
             lead = logits[:, _affected(direction)] - logits.mean(1)
             (slopes,) = torch.autograd.grad(lead.sum(), seen[0])
-            size = slopes[0, 0].numel() * (direction.artifact_level - direction.clean_level)
-            effects = size * (pooled(slopes, "mean") @ vector.to(slopes))
+            effects = direction.effects(slopes)
             parts.append((logits.argmax(1).cpu().numpy() == labels, effects.cpu().numpy()))
     correct, rises = map(np.concatenate, zip(*parts, strict=True))
     return correct, rises

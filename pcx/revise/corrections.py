@@ -21,7 +21,7 @@ from pcx.relevance.private import (
     unwrapped_copy,
     weights_digest,
 )
-from pcx.relevance.shift import attach, pooled, shifted
+from pcx.relevance.shift import attach, shifted
 from pcx.relevance.upper import Upper
 from pcx.revise.direction import Direction, find_direction, fit_svm
 
@@ -206,8 +206,7 @@ class _Tuning:
         signs = torch.randint(2, logits.shape, generator=self.generator).to(logits) * 2 - 1
         (slopes,) = torch.autograd.grad((signs * logits).sum(), seen[0], create_graph=True)
         # In logits for a whole artifact, so that one penalty suits every layer and network.
-        size = slopes[0, 0].numel() * (direction.artifact_level - direction.clean_level)
-        effects = size * (pooled(slopes, "mean") @ self.vector)
+        effects = direction.effects(slopes)
         return (
             functional.cross_entropy(logits, labels)
             + self.penalty * effects.square().mean() / logits.shape[1]

@@ -87,6 +87,11 @@ class Direction:
             table["file"] = [files[index] for index in self.source.indices]
         return table.sort_values("amount", ascending=False, kind="stable", ignore_index=True)
 
+    def effects(self, slopes: Tensor) -> Tensor:
+        """From an output's gradient at the layer: what a whole artifact adds to it, by sample."""
+        size = slopes[0, 0].numel() * (self.artifact_level - self.clean_level)
+        return size * (pooled(slopes, "mean") @ torch.from_numpy(self.vector).to(slopes))
+
     def heatmap(self, x: Any) -> np.ndarray:
         """Where in one input the direction is found."""
         ndim = main_input(self.source.example()).ndim - 1

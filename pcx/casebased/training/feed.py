@@ -1,6 +1,7 @@
 """Batches for training, taken as far through the model as it is frozen."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -101,17 +102,17 @@ class Feed:
 
     def frozen(self, level: Level, groups: list[np.ndarray]) -> Iterator[tuple[Tensor, Tensor]]:
         """What the model makes of the augmented images, up to `level`."""
-        mirrors = self.augment == "mirror"
         if self.plain is not self.source or self.augment == "crop" or not self._fits(level):
             for x, labels in self.images(groups):
                 yield self._raise(self.run_backbone(x), level), labels
             return
         values, labels = self._cached(level, False)
+        mirrors = self._cached(level, True)[0] if self.augment == "mirror" else None
         for rows in groups:
             batch = values[rows]
-            if mirrors:
+            if mirrors is not None:
                 mirrored = _coins(len(rows), self.device)
-                batch[mirrored] = self._cached(level, True)[0][rows][mirrored]
+                batch[mirrored] = mirrors[rows][mirrored]
             yield batch, labels[rows]
 
     def features(self, rows: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -128,11 +129,12 @@ class Feed:
         with torch.no_grad(), self.model.evaluating():
             return self.model.score(self.model.extractor.add_on(values))
 
+    @cached_property
+    def _backbone_values(self) -> int:
+        return self.run_backbone(main_input(self.plain.example())).numel()
+
     def _fits(self, level: Level) -> bool:
-        if level == "scores":
-            each = self.model.n_prototypes
-        else:
-            each = self.run_backbone(main_input(self.plain.example())).numel()
+        each = self.model.n_prototypes if level == "scores" else self._backbone_values
         views = 2 if self.augment == "mirror" else 1
         return 4 * each * views * len(self.plain.indices) <= CACHE_BYTES
 
