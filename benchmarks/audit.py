@@ -14,7 +14,7 @@ from common import arguments
 from planted import Cases, head_only
 
 import pcx
-from pcx.analysis.audit import MIN_SCORE
+from pcx.audit.findings import MIN_SCORE
 from pcx.demo.fashion import MARK_SIZE
 
 KINDS = ["other_class", "unknown_class", "clean_imagenette", "similar_class", "clean_birds",

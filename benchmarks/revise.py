@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import pcx
 from pcx import PCX, demo, revise
 from pcx.data.layouts import open_split
-from pcx.relevance.inference import fast_inference
+from pcx.model.inference import fast_inference
 from pcx.revise.corrections import METHODS
 
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from pcx.errors import PCXError
 
 if TYPE_CHECKING:
-    from pcx.analysis.audit import Audit
-    from pcx.analysis.spray import spray
+    from pcx.audit.findings import Audit
     from pcx.concepts.crp_files import export_crp
+    from pcx.concepts.explain import Explanation
+    from pcx.concepts.spray import spray
     from pcx.data.layouts import Split
     from pcx.data.preprocessing import Preprocessing
     from pcx.estimator import PCX
-    from pcx.explanation.explain import Explanation
     from pcx.extraction.extract import extract
-    from pcx.models import load_model
+    from pcx.model.check import check
+    from pcx.model.crp import CRP
+    from pcx.model.loading import load_model
     from pcx.prototypes.mixture import PrototypeMixture
-    from pcx.relevance.check import check
-    from pcx.relevance.crp import CRP
     from pcx.relevance.operations import register_rule
     from pcx.results import Prediction
     from pcx.store.reader import RelevanceStore
@@ -44,21 +44,21 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `pcx --help` should not.
 _MODULES = {
-    "Audit": "analysis.audit",
-    "CRP": "relevance.crp",
-    "Explanation": "explanation.explain",
+    "Audit": "audit.findings",
+    "CRP": "model.crp",
+    "Explanation": "concepts.explain",
     "PCX": "estimator",
     "Prediction": "results",
     "Preprocessing": "data.preprocessing",
     "PrototypeMixture": "prototypes.mixture",
     "RelevanceStore": "store.reader",
     "Split": "data.layouts",
-    "check": "relevance.check",
+    "check": "model.check",
     "export_crp": "concepts.crp_files",
     "extract": "extraction.extract",
-    "load_model": "models",
+    "load_model": "model.loading",
     "register_rule": "relevance.operations",
-    "spray": "analysis.spray",
+    "spray": "concepts.spray",
 }
 
 

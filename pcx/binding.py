@@ -23,7 +23,7 @@ from pcx.extraction.extract import require_same_behaviour
 from pcx.extraction.extractor import Extractor
 from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
-from pcx.relevance.private import edit_marks, weights_digest
+from pcx.relevance.private import weights_digest, weights_version
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
@@ -46,13 +46,13 @@ class Binding:
     ready: Extractor | None = None  # the extractor that has just filled the store
 
     def __post_init__(self) -> None:
-        self._marks = None if self.model is None else edit_marks(self.model)
+        self._marks = None if self.model is None else weights_version(self.model)
         if self.model is not None and self.ready is None:
             self._require_origin(self.model)
 
     def checked_model(self) -> nn.Module:
         model = require_model(self.model)
-        if (marks := edit_marks(model)) != self._marks:  # it may have been trained since
+        if (marks := weights_version(model)) != self._marks:  # it may have been trained since
             self._require_origin(model)
             self._marks = marks
         return model

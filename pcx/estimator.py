@@ -14,26 +14,27 @@ from torch import nn
 from zennit.core import Composite
 
 from pcx import pipeline
-from pcx.analysis.audit import MIN_SCORE, Audit, audit
-from pcx.analysis.samples import sample_table
+from pcx.audit.findings import MIN_SCORE, Audit, audit
+from pcx.audit.samples import sample_table
 from pcx.binding import REFIT, Binding
+from pcx.concepts.explain import Explanation, explain
+from pcx.concepts.explorer import Explorer
+from pcx.concepts.strategies import Strategies
 from pcx.data.classes import Classes
 from pcx.errors import DataError, NotFittedError
-from pcx.explanation.explain import Explanation, explain
-from pcx.explanation.explorer import Explorer
-from pcx.explanation.strategies import Strategies
 from pcx.prototypes.bank import POWER
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.fitting import Fit, usable
 from pcx.prototypes.selection import prototype_counts
 from pcx.results import Prediction
-from pcx.store.files import require_match, side_file
+from pcx.run.summary import Summary, summarise
+from pcx.store.files import require_match
 from pcx.store.runs import read_run, write_run
-from pcx.summary import Summary, summarise
+from pcx.support.files import side_file
 from pcx.validation import judge, predicted_rows
 
 if TYPE_CHECKING:
-    from pcx.explanation.figures import Figures
+    from pcx.concepts.figures import Figures
 
 _SAVED = ("covariance_type", "reg_covar", "power", "false_alarm_rate", "random_state", "unlabelled")
 
@@ -276,7 +277,7 @@ class PCX(BaseEstimator):
     @property
     def plot(self) -> "Figures":
         """The figures, as in `run.plot.prototypes("shirt")`."""
-        from pcx.explanation.figures import Figures  # matplotlib is slow to import
+        from pcx.concepts.figures import Figures  # matplotlib is slow to import
 
         return Figures(self.concepts)
 

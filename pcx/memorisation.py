@@ -14,10 +14,10 @@ from pcx.data.batches import NO_LABEL, main_input, map_tensors
 from pcx.data.sources import Indexed
 from pcx.data.views import are_photos, changed_view
 from pcx.errors import DataError
-from pcx.progress import progress_bar
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.fitting import Fit, Views
 from pcx.store.reader import RelevanceStore
+from pcx.support.progress import progress_bar
 
 _PERFECT = 0.997  # training accuracy from which memorising is suspected
 _PROBE_VIEWS, _MOST_VIEWS = 64, 1_000

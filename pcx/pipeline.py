@@ -17,14 +17,15 @@ from pcx.errors import DataError, PCXError
 from pcx.extraction.extract import fill_store
 from pcx.extraction.extractor import Extractor, build_extractor
 from pcx.memorisation import fit_with_views
-from pcx.parallel.cluster import open_pool
-from pcx.parallel.pool import Pool
 from pcx.prototypes.crossfit import MixtureSettings
 from pcx.prototypes.fitting import Fit, fit_prototypes
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import prototype_counts
-from pcx.store.files import require_match, side_file
+from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
+from pcx.support.cluster import open_pool
+from pcx.support.files import side_file
+from pcx.support.pool import Pool
 
 if TYPE_CHECKING:
     from pcx.estimator import PCX

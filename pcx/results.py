@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pcx.tables import write_csv
+from pcx.support.tables import write_csv
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -8,12 +8,12 @@ import numpy as np
 from pcx.binding import REFIT, Binding
 from pcx.data.preprocessing import require_normalisation
 from pcx.data.transfer import sent_ahead
-from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE
 from pcx.prototypes.fitting import Fit
 from pcx.results import Prediction
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
+from pcx.support.progress import progress_bar
 
 
 class Rows(NamedTuple):

@@ -15,8 +15,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import pcx
-from pcx import demo, models
+from pcx import demo
 from pcx.cli.main import app
+from pcx.model import loading
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -83,7 +84,7 @@ def prepared(tmp_path_factory, train, test):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_samples_run(page, prepared, tmp_path, monkeypatch):
     folder, known = prepared
-    monkeypatch.setattr(models, "_from_hub", lambda *_: copy.deepcopy(known["model"]))
+    monkeypatch.setattr(loading, "_from_hub", lambda *_: copy.deepcopy(known["model"]))
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "page"))
     names = known | {"pcx": pcx, "PCX": pcx.PCX, "torch": torch}
     names["run"] = pcx.PCX(known["model"]).fit("train")

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pcx import PCX, PCXError
-from pcx.parallel.cluster import loopback_only
+from pcx.support.cluster import loopback_only
 from tests.reference import contents
 
 ray = pytest.importorskip("ray")

@@ -23,10 +23,10 @@ from pcx.data.opening import open_source
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.sources import Source
 from pcx.errors import ModelError
-from pcx.limits import MAX_CLASSES
-from pcx.progress import progress_bar
-from pcx.relevance.inference import fast_inference
+from pcx.model.inference import fast_inference
 from pcx.relevance.private import device_of
+from pcx.support.limits import MAX_CLASSES
+from pcx.support.progress import progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -54,7 +54,7 @@ def ood(
     from pcx.cli.classes import classes_for
     from pcx.evaluation import ood_benchmark
     from pcx.evaluation.detectors import BUILT_IN
-    from pcx.tables import write_table
+    from pcx.support.tables import write_table
 
     results = ood_benchmark(
         {name: options.open_model(name, weights, size, mean, std) for name in model},
@@ -128,7 +128,7 @@ def evaluate(
     from pcx.data.layouts import Split
     from pcx.evaluation.explanations.benchmark import METRICS
     from pcx.evaluation.quality import CONCEPT_SCORES
-    from pcx.tables import write_csv, write_table
+    from pcx.support.tables import write_csv, write_table
 
     network: Any = model and options.open_model(model, weights, size, mean, std)
     mapping, device = classes_for(classes, train or test), options.pick_device(device)

@@ -42,8 +42,8 @@ def fit(
     from pcx.cli.classes import parse_classes
     from pcx.data.opening import open_source
     from pcx.estimator import PCX
-    from pcx.store.files import side_file
     from pcx.store.runs import holds_run
+    from pcx.support.files import side_file
 
     network = options.open_model(model, weights, size, mean, std)
     source = open_source(data, network)
@@ -157,7 +157,7 @@ def layers(
     import numpy as np
     from PIL import Image
 
-    from pcx.relevance.check import check
+    from pcx.model.check import check
 
     network = options.open_model(model, weights, size, mean, std)
     noise = Image.fromarray(

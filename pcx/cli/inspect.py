@@ -57,10 +57,11 @@ def audit(
     """List shortcuts, bad labels and clusters of outliers. Needs neither model nor images."""
     if out is not None:
         options.require_output(out, run)
-    from pcx.analysis import audit, samples  # not PCX, whose engine takes a second to import
+    from pcx.audit import findings as audit  # not PCX, whose engine takes a second to import
+    from pcx.audit import samples
     from pcx.prototypes.fitting import Fit
     from pcx.store.runs import read_run
-    from pcx.tables import write_csv
+    from pcx.support.tables import write_csv
 
     store, state = read_run(run)
     findings = audit.audit(store, fit := Fit.from_state(state), audit.MIN_SCORE, progress=True)

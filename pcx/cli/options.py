@@ -93,7 +93,7 @@ def open_checkpoint(path: Path, data: Path | None, device: str | None) -> "CaseB
 
 
 def _load(name: str, weights: Path | None) -> "nn.Module":
-    from pcx.models import load_model
+    from pcx.model.loading import load_model
 
     if weights is None and Path(name).exists() and is_checkpoint(Path(name)):
         from pcx.casebased import load_checkpoint
@@ -138,7 +138,7 @@ def open_run(
 ) -> "PCX":
     """A run with its model. The file itself can only name a model of a hub, never code."""
     from pcx.estimator import PCX
-    from pcx.models import is_hub_name
+    from pcx.model.loading import is_hub_name
     from pcx.store.runs import read_settings
 
     name = model or read_settings(path)["model_name"]

@@ -1,1 +1,1 @@
-"""What a concept is, told by the stored samples that use it."""
+"""Looking into a fitted run: its concepts, its strategies, and one prediction."""

@@ -12,7 +12,7 @@ import numpy as np
 from pcx.data.batches import NO_LABEL
 from pcx.data.lists import read_class_names
 from pcx.errors import DataError
-from pcx.limits import MAX_CLASSES
+from pcx.support.limits import MAX_CLASSES
 
 Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from pcx.data.batches import NO_LABEL
 from pcx.errors import DataError
-from pcx.limits import MAX_PIXELS
+from pcx.support.limits import MAX_PIXELS
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}

@@ -31,14 +31,14 @@ def blurred(maps: Tensor, sigma: float, mode: str = "reflect") -> Tensor:
     return down @ maps @ across.T
 
 
-def for_the_eye(maps: Tensor, mode: str = "reflect") -> Tensor:
+def smoothed_maps(maps: Tensor, mode: str = "reflect") -> Tensor:
     """Maps of single pixels, blurred by 5 pixels in 224 and scaled to 0 to 1."""
     return unit_range(blurred(maps, 5 / 224 * max(maps.shape[-2:]), mode))
 
 
 def random_maps(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
     """Blurred noise. The blur wraps around, or the peaks would gather at the edges."""
-    return for_the_eye(torch.rand(*shape, generator=generator), "wrap")
+    return smoothed_maps(torch.rand(*shape, generator=generator), "wrap")
 
 
 def box_around(mask: np.ndarray) -> tuple[slice, slice]:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pcx.errors import DataError, MismatchError
-from pcx.limits import MAX_SIDE
+from pcx.support.limits import MAX_SIDE
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from pcx.data.preprocessing import Preprocessing
-from pcx.progress import progress_bar
+from pcx.support.progress import progress_bar
 
 CLASS_NAMES = ["T-shirt", "trouser", "pullover", "dress", "coat",
                "sandal", "shirt", "sneaker", "bag", "ankle boot"]  # fmt: skip

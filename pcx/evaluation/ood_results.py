@@ -9,7 +9,7 @@ import pandas as pd
 
 from pcx.errors import PCXError
 from pcx.evaluation.metrics import METRICS, resampled
-from pcx.tables import as_latex, as_markdown, write_csv
+from pcx.support.tables import as_latex, as_markdown, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,7 +66,7 @@ class OODResults:
 
     def plot_roc(self, ood_set: str, model: str | None = None, ax: "Axes | None" = None) -> "Axes":
         """Every detector's ROC curve for one OOD set; by default for the first model."""
-        from pcx.plots.scores import plot_roc
+        from pcx.views.scores import plot_roc
 
         own = self._of_model(model)
         pairs = {name: (s.test, _pick(s.ood, ood_set, "OOD set")) for name, s in own.items()}
@@ -76,7 +76,7 @@ class OODResults:
         self, detector: str = "pcx", model: str | None = None, ax: "Axes | None" = None
     ) -> "Axes":
         """Histograms of one detector's scores."""
-        from pcx.plots.scores import plot_histograms
+        from pcx.views.scores import plot_histograms
 
         own = _pick(self._of_model(model), detector, "detector")
         return plot_histograms(detector, own.test, own.ood, ax)

@@ -18,11 +18,11 @@ from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.evaluation import prototype_metrics as metrics
 from pcx.extraction.extractor import Extractor, build_extractor
-from pcx.progress import progress_bar
 from pcx.prototypes.bank import by_class
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.replay import Replay
+from pcx.support.progress import progress_bar
 
 CONCEPT_SCORES = (
     "epsilon", "input_x_gradient", "epsilon_plus_flat", "guided_backprop", "max_activation",

@@ -21,14 +21,15 @@ from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor, Target, build_extractor
 from pcx.extraction.rows import extracted_rows
 from pcx.extraction.update import updated_rows
-from pcx.parallel.cluster import open_pool
-from pcx.parallel.pool import Pool
-from pcx.progress import progress_bar
 from pcx.relevance.composites import describe_object
 from pcx.relevance.engine import Engine
-from pcx.store.files import ScratchFolder, only_writer, require_match
+from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 from pcx.store.writer import START_OVER, Columns, StoreWriter
+from pcx.support.cluster import open_pool
+from pcx.support.files import ScratchFolder, only_writer
+from pcx.support.pool import Pool
+from pcx.support.progress import progress_bar
 
 
 def extract(

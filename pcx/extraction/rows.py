@@ -11,9 +11,9 @@ from pcx.data.sources import Indexed, Source
 from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError
 from pcx.extraction.extractor import Extractor, Target
-from pcx.parallel.pool import Pool
 from pcx.relevance import operations
 from pcx.store.writer import Columns
+from pcx.support.pool import Pool
 
 _BATCHES_IN_SHARD = 8
 

@@ -10,10 +10,10 @@ from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.extractor import Extractor
 from pcx.extraction.rows import extracted_rows
-from pcx.parallel.pool import Pool
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 from pcx.store.writer import Columns, column_rows
+from pcx.support.pool import Pool
 
 _NEW, _LONGEST_RUN = -1, 1_024
 _REFIT = "Its vectors cannot be reused. Fit anew."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pcx.data.classes import Classes
-from pcx.data.maps import for_the_eye, random_maps, resized, unit_range
+from pcx.data.maps import random_maps, resized, smoothed_maps, unit_range
 from pcx.errors import PCXError
 from pcx.interpretation.method import Method, Response, Targets
 from pcx.relevance.private import own_torch_state, private_copy
@@ -64,7 +64,7 @@ class Attribution(Method):
         if self.kind == "random":
             return random_maps((1, *x.shape[2:]))
         if self.kind == "edges":
-            return for_the_eye(torch.hypot(*torch.gradient(x.mean(1), dim=(1, 2))))
+            return smoothed_maps(torch.hypot(*torch.gradient(x.mean(1), dim=(1, 2))))
         if self.kind == "rise":
             return unit_range(self._rise(x, label))
         with warnings.catch_warnings():
@@ -118,4 +118,6 @@ class Attribution(Method):
             "shap": (attr.KernelShap, hiding),
         }
         make, options = adapters[self.kind]
-        return for_the_eye(make(logits).attribute(x, target=label, **options).sum(1).relu().float())
+        return smoothed_maps(
+            make(logits).attribute(x, target=label, **options).sum(1).relu().float()
+        )

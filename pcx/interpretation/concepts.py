@@ -7,7 +7,7 @@ from torch import Tensor
 from pcx.data.display import smooth
 from pcx.data.maps import unit_range
 from pcx.interpretation.method import Method, Response, Targets
-from pcx.relevance.crp import CRP
+from pcx.model.crp import CRP
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import own_torch_state
 

@@ -20,10 +20,10 @@ from pcx.data.opening import open_source
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, ModelError, NotFittedError, PCXError
-from pcx.progress import progress_bar
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
-from pcx.relevance.private import edit_marks, own_torch_state
+from pcx.relevance.private import own_torch_state, weights_version
+from pcx.support.progress import progress_bar
 
 _PIXELS_AT_ONCE = 1_300_000
 
@@ -176,7 +176,7 @@ class Method:
         return xxhash.xxh32_intdigest(x.cpu().contiguous().numpy().data, self._draw * self.is_noise)
 
     def made(self, name: str, make: Callable[[], Any]) -> Any:
-        if (marks := edit_marks(self.model)) != self._marks:
+        if (marks := weights_version(self.model)) != self._marks:
             self._made, self._marks = {}, marks
         if name not in self._made:
             self._made[name] = make()

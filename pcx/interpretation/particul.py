@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from pcx.data.classes import Classes
 from pcx.interpretation.method import Method, Response
-from pcx.progress import progress_bar
 from pcx.relevance.private import own_torch_state
+from pcx.support.progress import progress_bar
 
 _BATCH = 32
 

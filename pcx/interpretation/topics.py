@@ -11,9 +11,9 @@ from pcx.data.batches import main_input
 from pcx.data.classes import Classes
 from pcx.errors import DataError, ModelError
 from pcx.interpretation.method import Method, Response
-from pcx.progress import progress_bar
 from pcx.relevance.private import own_torch_state, private_copy
-from pcx.relevance.upper import Upper
+from pcx.relevance.upper import UpperNetwork
+from pcx.support.progress import progress_bar
 
 _BATCH, _NEAREST, _COHERENCE, _OVERLAP = 32, 2, 10.0, 10.0
 
@@ -86,7 +86,9 @@ class Topics(Method):
 
     def _logits(self, x: Tensor, shares: Tensor) -> Tensor:
         engine, (layer,) = self.engine(x)
-        upper = self.made("upper", lambda: Upper(private_copy(self.model, None), engine, layer, x))
+        upper = self.made(
+            "upper", lambda: UpperNetwork(private_copy(self.model, None), engine, layer, x)
+        )
         if not upper.stands_alone or len(layer.shape) != 4:
             raise ModelError(
                 f"Topics need a feature map from which alone the logits follow, and {layer.name!r} "

@@ -11,15 +11,15 @@ import xxhash
 from sklearn.exceptions import ConvergenceWarning
 
 from pcx.errors import DataError
-from pcx.parallel.pool import Pool
-from pcx.progress import progress_bar
 from pcx.prototypes.bank import NO_PROTOTYPE, POWER, Match, PrototypeBank, by_class
 from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
 from pcx.prototypes.crossfit import FEW_SAMPLES, ClassJob, MixtureSettings, run_job
 from pcx.prototypes.mixtures import Mixtures
-from pcx.prototypes.notes import Notes
+from pcx.run.notes import Notes
 from pcx.store.classes import ClassFolder
 from pcx.store.reader import RelevanceStore
+from pcx.support.pool import Pool
+from pcx.support.progress import progress_bar
 
 IN_MEMORY_VALUES = 20_000_000  # samples times concepts; larger fits keep their classes on disk
 

@@ -10,7 +10,6 @@ from zennit.core import Composite
 
 from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.errors import DataError, ModelError, PCXError
-from pcx.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 from pcx.relevance import graph
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.layers import Layer, Layers
@@ -18,6 +17,7 @@ from pcx.relevance.network import Network, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import parts_of
+from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
@@ -128,7 +128,7 @@ class Engine:
                     f"{layer.name!r} has {layer.concepts:,} concepts; the limit is "
                     f"{MAX_CONCEPTS:,}. Choose a layer before the flattening."
                 )
-            made_by = self.layers.sightings[layer.site].role.made_by
+            made_by = self.layers.site_info[layer.site].role.made_by
             if made_by and self.composite in (*ACTIVATION_SCORES, "input_x_gradient"):
                 self.network.folds.keep_apart(made_by[0])  # these scores read the raw output
         pair, expected = self._expected

@@ -73,14 +73,14 @@ class Layers:
         for site, tensor in trace.recorded.items():
             shape, node = tuple(tensor.shape), _node(tensor)
             batch_axis = next((i for i, n in enumerate(shape[:2]) if n == len(trace.logits)), None)
-            axis = 1 if tensor.ndim == 2 else trace.sightings[site].role.axis
+            axis = 1 if tensor.ndim == 2 else trace.site_info[site].role.axis
             self.all[site] = Layer(
                 self._name(site), site, shape, batch_axis, None if axis == batch_axis else axis,
                 reached=node in reached, bypassed=node not in main_path,
             )  # fmt: skip
-        self.sightings = trace.sightings
+        self.site_info = trace.site_info
         self._hidden = {
-            s for s, seen in self.sightings.items() if seen.layers_before < trace.layers_run
+            s for s, seen in self.site_info.items() if seen.layers_before < trace.layers_run
         }
 
     def _name(self, site: Site) -> str:
@@ -109,7 +109,7 @@ class Layers:
         def merit(layer: Layer) -> tuple[int, ...]:
             is_map = math.prod(layer.shape) > layer.concepts * layer.shape[layer.batch_axis or 0]
             weighted = _ends_in_weights(self._modules[layer.site.module])
-            first = self.sightings[layer.site].first
+            first = self.site_info[layer.site].first
             plain = layer.name == layer.site.module
             return not layer.bypassed, is_map, weighted, order[first], plain, order[layer.site]
 

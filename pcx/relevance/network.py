@@ -32,7 +32,7 @@ class Site(NamedTuple):
     part: int | str = 0
 
 
-class Sighting(NamedTuple):
+class SiteInfo(NamedTuple):
     """What a survey notes of a site."""
 
     role: Role
@@ -49,7 +49,7 @@ class Trace:
     source: Tensor = field(init=False)  # the input, or for tokens their embeddings
     recorded: dict[Site, Tensor] = field(default_factory=dict)
     calls: Counter[str] = field(default_factory=Counter)
-    sightings: dict[Site, Sighting] = field(default_factory=dict)  # only in a survey
+    site_info: dict[Site, SiteInfo] = field(default_factory=dict)  # only in a survey
     layers_run: int = 0
     last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
@@ -223,7 +223,7 @@ def _record(
             trace.recorded[site], output = kept, with_part(output, part, handed_on)
             if sites is None:
                 first = seen[handed_on.grad_fn] = seen.get(tensor.grad_fn, site)
-                trace.sightings[site] = Sighting(role_of(tensor) or Role(), first, mode.layers_run)
+                trace.site_info[site] = SiteInfo(role_of(tensor) or Role(), first, mode.layers_run)
     return output
 
 

@@ -86,7 +86,7 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def edit_marks(model: nn.Module) -> list[Any]:
+def weights_version(model: nn.Module) -> list[Any]:
     """Values that change when weights are trained or loaded; far cheaper than a checksum."""
     marks: list[Any] = [
         (t.data_ptr(), 0 if t.is_inference() else t._version) for t in _tensors(model)

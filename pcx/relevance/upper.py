@@ -32,7 +32,7 @@ def editing(
         yield
 
 
-class Upper:
+class UpperNetwork:
     """The part of `model` above a layer, as a function of that layer's output.
 
     The model is not cut. Below the layer it runs on one sample, whose output is thrown away.

@@ -6,12 +6,12 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
-from pcx.analysis.audit import Audit
-from pcx.explanation.explorer import Explorer
-from pcx.progress import progress_bar
+from pcx.audit.findings import Audit
+from pcx.concepts.explorer import Explorer
 from pcx.report.content import Content
-from pcx.report.pages import page_path, render, write_page
-from pcx.summary import Summary
+from pcx.run.summary import Summary
+from pcx.support.progress import progress_bar
+from pcx.views.pages import page_path, render, write_page
 
 CLASSES_IN_ONE_FILE = 30
 _FINDINGS_SHOWN = 30

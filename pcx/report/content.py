@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pcx.analysis.faults import SHORTCUT
-from pcx.explanation.explorer import Explorer
-from pcx.explanation.figures import Figures
-from pcx.report.pictures import figure_uri, picture_uri
+from pcx.audit.faults import SHORTCUT
+from pcx.concepts.explorer import Explorer
+from pcx.concepts.figures import Figures
+from pcx.views.pictures import figure_uri, picture_uri
 
 _SAMPLES, _REFERENCES, _CONCEPTS = 8, 4, 6
 

@@ -15,11 +15,11 @@ from pcx.data.opening import open_source
 from pcx.data.preprocessing import require_normalisation
 from pcx.data.sources import Source
 from pcx.errors import DataError
-from pcx.progress import progress_bar
-from pcx.relevance.crp import CRP
+from pcx.model.crp import CRP
 from pcx.relevance.private import own_torch_state, private_copy
-from pcx.relevance.upper import Upper
+from pcx.relevance.upper import UpperNetwork
 from pcx.revise.direction import Direction
+from pcx.support.progress import progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +48,7 @@ class Comparison:
         return self.table.round(1).to_html()
 
     def plot(self) -> "Figure":
-        from pcx.plots.scores import plot_bars
+        from pcx.views.scores import plot_bars
 
         return plot_bars(self.table.rename(columns=lambda name: name.replace("_", " ")))
 
@@ -100,7 +100,9 @@ def _read(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which samples are classified correctly, and the direction's effect in each."""
     engine, classes = direction.extractor.engine, direction.extractor.classes
-    upper = Upper(private_copy(model, engine.device), engine, direction.layer, source.example(2))
+    upper = UpperNetwork(
+        private_copy(model, engine.device), engine, direction.layer, source.example(2)
+    )
     upper.before_own_hooks = True  # a correction at this layer belongs to what is measured
     parts, seen = [], [torch.empty(0)]
 

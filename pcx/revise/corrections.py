@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pcx.errors import ModelError, PCXError
-from pcx.models import read_weights, with_weights
-from pcx.progress import progress_bar
+from pcx.model.loading import read_weights, with_weights
 from pcx.prototypes.precision import from_deviations
 from pcx.relevance.private import (
     device_of,
@@ -22,8 +21,9 @@ from pcx.relevance.private import (
     weights_digest,
 )
 from pcx.relevance.shift import attach, shifted
-from pcx.relevance.upper import Upper
+from pcx.relevance.upper import UpperNetwork
 from pcx.revise.direction import Direction, find_direction, fit_svm
+from pcx.support.progress import progress_bar
 
 METHODS = ("oblique", "p-clarc", "reactive", "a-clarc", "rr-clarc")
 _BATCH = 64
@@ -126,7 +126,7 @@ class _Tuning:
         self.direction, self.penalty = direction, penalty
         self.engine = engine = direction.extractor.engine
         self.model = private_copy(direction.model, engine.device)
-        self.upper = Upper(self.model, engine, direction.layer, direction.source.example(2))
+        self.upper = UpperNetwork(self.model, engine, direction.layer, direction.source.example(2))
         self.vector = torch.from_numpy(direction.vector).to(engine.device, engine.network.dtype)
         self.generator = torch.Generator().manual_seed(seed)
 

@@ -19,11 +19,11 @@ from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.estimator import PCX
 from pcx.extraction.extractor import Extractor, build_extractor
-from pcx.progress import progress_bar
-from pcx.relevance.crp import CRP
+from pcx.model.crp import CRP
 from pcx.relevance.layers import Layer
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.shift import Pooling, pooled
+from pcx.support.progress import progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -104,8 +104,8 @@ class Direction:
 
     def plot(self, count: int = 6) -> "Figure":
         """The named samples that carry most of it, with heatmaps, and the other such samples."""
-        from pcx.plots.gallery import plot_gallery
-        from pcx.plots.style import overlay
+        from pcx.views.gallery import plot_gallery
+        from pcx.views.style import overlay
 
         known, rows = self.source.normalisation, {}
         display = (

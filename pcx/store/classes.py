@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from pcx.errors import StoreError
-from pcx.store.files import ScratchFolder, only_writer, reading, writing
+from pcx.store.files import reading, writing
 from pcx.store.reader import RelevanceStore
 from pcx.store.runs import Shelf, Tree, read_tree, write_tree
+from pcx.support.files import ScratchFolder, only_writer
 
 
 class ClassFolder(Shelf):

@@ -15,9 +15,10 @@ import numpy as np
 
 from pcx.data.classes import ClassMap
 from pcx.errors import MismatchError, StoreError
-from pcx.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
 from pcx.store.arrays import checked, read_rows
-from pcx.store.files import ScratchFolder, reading
+from pcx.store.files import reading
+from pcx.support.files import ScratchFolder
+from pcx.support.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
 
 Rows = np.ndarray | list[int] | slice | None
 

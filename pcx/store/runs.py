@@ -10,8 +10,9 @@ import numpy as np
 
 from pcx.errors import StoreError
 from pcx.store.arrays import checked
-from pcx.store.files import only_writer, reading, writing
+from pcx.store.files import reading, writing
 from pcx.store.reader import RelevanceStore
+from pcx.support.files import only_writer
 
 Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
 

@@ -18,7 +18,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pcx.store.files import FORMAT_VERSION, replacing, require_match, require_version, writing
+from pcx.store.files import FORMAT_VERSION, require_match, require_version, writing
+from pcx.support.files import replacing
 
 Columns = dict[str, np.ndarray]
 

@@ -17,7 +17,7 @@ from torch.utils import data
 import pcx
 from pcx.errors import MismatchError, StoreError
 from pcx.extraction.extractor import Extractor
-from pcx.store.files import only_writer
+from pcx.support.files import only_writer
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from pcx.casebased.explaining.overview import (
 )
 from pcx.casebased.model import CaseBasedModel, require_count
 from pcx.errors import PCXError
-from pcx.plots import style
-from pcx.plots.gallery import plot_gallery
-from pcx.plots.patches import Column, plot_columns
+from pcx.views import style
+from pcx.views.gallery import plot_gallery
+from pcx.views.patches import Column, plot_columns
 
 _MOST_CLASSES, _MOST_EACH = 40, 12
 

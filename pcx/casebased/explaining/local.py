@@ -18,7 +18,7 @@ from pcx.casebased.models.prototree import ProtoTree
 from pcx.casebased.parts.tree import END
 from pcx.data.batches import main_input
 from pcx.data.opening import single_input
-from pcx.relevance.inference import fast_inference
+from pcx.model.inference import fast_inference
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +71,7 @@ class CaseExplanation:
 
     def plot(self, view: str = "box") -> "Figure":
         """The image's patches above the prototypes' own, as "box", "crop" or "heatmap"."""
-        from pcx.plots.patches import Column, marked, plot_columns
+        from pcx.views.patches import Column, marked, plot_columns
 
         model, rows, columns = self._model, ["This"], []
         present = self.prototypes.get("present", pd.Series(True, self.shown))

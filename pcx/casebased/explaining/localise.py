@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.similarity import placed, vectors_at
-from pcx.data.maps import for_the_eye, random_maps, resized, unit_range
+from pcx.data.maps import random_maps, resized, smoothed_maps, unit_range
 from pcx.errors import PCXError
+from pcx.model.inference import fast_inference, remembered
 from pcx.relevance.engine import Engine
-from pcx.relevance.inference import fast_inference, remembered
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.prp import prp_composite
 from pcx.relevance.redirect import nonzero
@@ -55,7 +55,7 @@ def localise(
         )
     else:
         maps = _propagated(model, x, ids, cells, method == "prp")
-    return for_the_eye(maps).cpu()
+    return smoothed_maps(maps).cpu()
 
 
 def _smooth_gradients(

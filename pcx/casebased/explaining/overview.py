@@ -12,8 +12,8 @@ from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches
 from pcx.casebased.parts.tree import TreeHead
 from pcx.errors import DataError
-from pcx.progress import progress_bar
-from pcx.relevance.inference import remembered
+from pcx.model.inference import remembered
+from pcx.support.progress import progress_bar
 
 
 def require_sources(model: CaseBasedModel) -> SourcePatches:
@@ -46,7 +46,7 @@ def source_pictures(
     model: CaseBasedModel, ids: Sequence[int], localisation: str, view: str
 ) -> list[np.ndarray | None]:
     """Each prototype's source image with its patch marked, or None if it has none."""
-    from pcx.plots.patches import marked
+    from pcx.views.patches import marked
 
     sources = require_sources(model)
     known: dict[int, np.ndarray] = remembered(model, (sources, localisation), dict)

@@ -12,8 +12,8 @@ from pcx.casebased.explaining.overview import (
 )
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.tree import TreeHead
-from pcx.report.pages import page_path, render, write_page
-from pcx.report.pictures import picture_uri
+from pcx.views.pages import page_path, render, write_page
+from pcx.views.pictures import picture_uri
 
 
 def write_report(model: CaseBasedModel, path: Path, localisation: str) -> Path:

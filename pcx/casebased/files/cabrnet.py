@@ -19,7 +19,7 @@ from pcx.casebased.parts.backbone import Backbone
 from pcx.casebased.parts.similarity import Cosine
 from pcx.data.preprocessing import Preprocessing, as_preprocessing
 from pcx.errors import StoreError
-from pcx.settings import read_yaml
+from pcx.support.settings import read_yaml
 
 ARCHITECTURE = "model_arch.yml"
 

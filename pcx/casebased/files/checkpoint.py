@@ -13,7 +13,8 @@ from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.parts.sources import SourcePatches
 from pcx.errors import StoreError
 from pcx.relevance.shift import restore_shifts
-from pcx.store.files import FORMAT_VERSION, replacing, require_version
+from pcx.store.files import FORMAT_VERSION, require_version
+from pcx.support.files import replacing
 
 MODEL_FILE = "model.safetensors"
 Tensors = Mapping[str, Tensor]

@@ -18,8 +18,8 @@ from pcx.data.layouts import open_split
 from pcx.data.preprocessing import Preprocessing
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
-from pcx.settings import Settings, read_yaml
-from pcx.store.files import replacing
+from pcx.support.files import replacing
+from pcx.support.settings import Settings, read_yaml
 
 
 class Config(Settings):

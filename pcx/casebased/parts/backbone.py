@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pcx.casebased.parts.layers import Spec, build
 from pcx.data.preprocessing import Preprocessing, preprocessing_of
 from pcx.errors import ModelError
-from pcx.models import is_hub_name, load_model
+from pcx.model.loading import is_hub_name, load_model
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import private_copy
 

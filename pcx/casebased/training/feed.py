@@ -15,9 +15,9 @@ from pcx.data.images import ImageFiles, require_no_strays
 from pcx.data.sources import Indexed
 from pcx.data.views import random_view
 from pcx.errors import DataError
-from pcx.progress import progress_bar
-from pcx.relevance.inference import fast_inference
-from pcx.relevance.private import device_of, edit_marks
+from pcx.model.inference import fast_inference
+from pcx.relevance.private import device_of, weights_version
+from pcx.support.progress import progress_bar
 
 if TYPE_CHECKING:
     from pcx.casebased.model import CaseBasedModel
@@ -161,7 +161,7 @@ class Feed:
         parts = (
             [model.extractor, model.similarity] if level == "scores" else [model.extractor.backbone]
         )
-        marks = [edit_marks(part) for part in parts]
+        marks = [weights_version(part) for part in parts]
         if self._cache.get((level, mirrored), [None])[0] != marks:
             self._cache.pop((level, mirrored), None)
             read = self.backbone_outputs if level == "scores" else self._computed

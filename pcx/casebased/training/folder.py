@@ -23,9 +23,10 @@ from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Recipe
 from pcx.errors import StoreError
 from pcx.relevance.private import weights_digest
-from pcx.store.files import FORMAT_VERSION, only_writer, replacing, require_match, require_version
+from pcx.store.files import FORMAT_VERSION, require_match, require_version
 from pcx.store.writer import START_OVER
-from pcx.tables import write_csv
+from pcx.support.files import only_writer, replacing
+from pcx.support.tables import write_csv
 
 History = list[dict[str, Any]]
 _RECORD, _PROGRESS = "run.json", "progress.safetensors"

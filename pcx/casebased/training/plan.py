@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from pcx.settings import Settings
+from pcx.support.settings import Settings
 
 if TYPE_CHECKING:
     from pcx.casebased.training.feed import Feed

@@ -20,8 +20,8 @@ from pcx.casebased.training.folder import RunFolder
 from pcx.casebased.training.plan import Change, Epoch, Group, Outcome, Recipe
 from pcx.casebased.training.projection import collapsed_classes
 from pcx.errors import DataError, ModelError
-from pcx.progress import progress_bar
 from pcx.relevance.private import own_torch_state
+from pcx.support.progress import progress_bar
 
 _LEAST_BATCHES = 30
 

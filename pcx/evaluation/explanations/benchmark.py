@@ -20,7 +20,7 @@ from pcx.evaluation.explanations.results import PART, ExplanationResults, Pictur
 from pcx.evaluation.explanations.robustness import NotApplicable, jpeg_stability, misalignment
 from pcx.evaluation.explanations.sanity import randomisation
 from pcx.interpretation import Explained, Method, Topics
-from pcx.progress import progress_bar
+from pcx.support.progress import progress_bar
 
 
 class Case(NamedTuple):

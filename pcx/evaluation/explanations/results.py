@@ -10,7 +10,7 @@ import pandas as pd
 
 from pcx.data.batches import NO_LABEL
 from pcx.errors import PCXError
-from pcx.tables import as_markdown
+from pcx.support.tables import as_markdown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -123,7 +123,7 @@ class ExplanationResults:
         return as_markdown(self.overview())
 
     def plot_parts(self, ax: "Axes | None" = None) -> "Axes":
-        from pcx.plots.scores import plot_parts
+        from pcx.views.scores import plot_parts
 
         if self.parts.empty:
             raise PCXError("There is no coverage of parts. Give annotations that have parts.")
@@ -131,7 +131,7 @@ class ExplanationResults:
 
     def plot_examples(self, method: str, metric: str | None = None, count: int = 6) -> "Figure":
         """The best and the worst samples by one of the overview's metrics."""
-        from pcx.plots.patches import Column, marked, plot_columns
+        from pcx.views.patches import Column, marked, plot_columns
 
         if method not in self.pictures:
             raise PCXError(f"There is no method {method!r}. These are: {', '.join(self.pictures)}.")

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from pcx.plots import style
+from pcx.views import style
 
 _SIDE = 160
 

@@ -15,11 +15,11 @@ from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.ranking import By
 from pcx.data.batches import Batch, Inputs, main_input, map_tensors
 from pcx.data.opening import single_input
-from pcx.progress import progress_bar
+from pcx.model.crp import CRP
 from pcx.prototypes.fitting import Fit
-from pcx.prototypes.members import Members, members_of
 from pcx.relevance.conditional import whole_numbers
-from pcx.relevance.crp import CRP
+from pcx.run.members import Members, members_of
+from pcx.support.progress import progress_bar
 
 _CACHED_CROPS = 2_000
 

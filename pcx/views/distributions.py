@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from pcx.plots import style
+from pcx.views import style
 
 _MARKERS = "os^Dv<>p"
 

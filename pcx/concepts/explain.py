@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pcx.concepts.explorer import Explorer
 from pcx.data.batches import Inputs, main_input
-from pcx.explanation.explorer import Explorer
 from pcx.prototypes.bank import compress
-from pcx.prototypes.members import Members
+from pcx.run.members import Members
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -127,7 +127,7 @@ class Explanation:
 
     def plot(self, references: int = 5) -> "Figure":
         """The input, the prototype, and each concept's heatmap and reference samples."""
-        from pcx.plots.explanation import ConceptRow, plot_explanation
+        from pcx.views.explanation import ConceptRow, plot_explanation
 
         explorer, binding = self._explorer, self._explorer.binding
         picture = binding.display(main_input(self._inputs)[0])

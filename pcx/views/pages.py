@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pcx.errors import StoreError
-from pcx.store.files import replacing
+from pcx.support.files import replacing
 
 
 def page_path(path: Path) -> Path:
@@ -23,7 +23,7 @@ def page_path(path: Path) -> Path:
 @cache
 def _templates() -> Environment:
     templates = Environment(
-        loader=PackageLoader("pcx.report"), autoescape=True, undefined=StrictUndefined,
+        loader=PackageLoader("pcx.views"), autoescape=True, undefined=StrictUndefined,
         trim_blocks=True, lstrip_blocks=True,
     )  # fmt: skip
     templates.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pcx.plots import style
+from pcx.views import style
 
 Rows = Mapping[str, Sequence[np.ndarray]]
 

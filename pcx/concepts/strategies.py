@@ -8,12 +8,12 @@ import torch
 from sklearn.cluster import KMeans
 from sklearn.metrics.pairwise import cosine_similarity
 
-from pcx.analysis.spray import MAX_SAMPLES, Spray, spray
+from pcx.concepts.explorer import Explorer
+from pcx.concepts.spray import MAX_SAMPLES, Spray, spray
 from pcx.errors import DataError
-from pcx.explanation.explorer import Explorer
-from pcx.progress import progress_bar
 from pcx.prototypes.bank import compress
 from pcx.prototypes.selection import count_distinct
+from pcx.support.progress import progress_bar
 from pcx.validation import judge, predicted_rows
 
 Label = int | str

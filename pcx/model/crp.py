@@ -20,7 +20,7 @@ from pcx.relevance.conditional import Propagation
 from pcx.relevance.engine import Engine, normalise
 from pcx.relevance.gamma import heatmap_composite
 from pcx.relevance.layers import Layer
-from pcx.relevance.private import edit_marks, own_torch_state
+from pcx.relevance.private import own_torch_state, weights_version
 
 Condition = Mapping[str, Any]
 
@@ -184,7 +184,7 @@ class CRP:
             yield Propagation(engine, inputs, list(layers.values())), layers
 
     def _engine_for(self, inputs: Inputs) -> Engine:
-        marks = edit_marks(self.model)
+        marks = weights_version(self.model)
         if self._engine is None or marks != self._marks:  # the model may have been trained since
             self._engine = Engine(self.model, inputs, self.composite, **self._options)
             self._marks, self._layers = marks, {}

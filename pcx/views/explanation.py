@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcx.plots import style
+from pcx.views import style
 
 
 class ConceptRow(NamedTuple):

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy.special import expit
 
-from pcx.plots import style
+from pcx.views import style
 
 _MOST_LABELS = 40
 

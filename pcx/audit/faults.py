@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcx.analysis import groups
+from pcx.audit import groups
 from pcx.prototypes.selection import principal_scores
 
 MISLABELLED, SHORTCUT, OUTLIERS, SHARED = "mislabelled", "shortcut", "outliers", "shared strategy"

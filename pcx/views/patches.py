@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from pcx.data.maps import top_box
 from pcx.errors import PCXError
-from pcx.plots import style
+from pcx.views import style
 
 VIEWS = ("box", "crop", "heatmap")
 _STEP = 1.35  # inches

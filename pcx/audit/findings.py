@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 from sklearn.preprocessing import normalize
 
-from pcx.analysis import faults
-from pcx.analysis.faults import Fault, Samples
-from pcx.parallel.pool import Pool
-from pcx.progress import progress_bar
+from pcx.audit import faults
+from pcx.audit.faults import Fault, Samples
 from pcx.prototypes.bank import by_class, compress
 from pcx.prototypes.calibration import UNSCORED, measures_of
 from pcx.prototypes.fitting import Fit
-from pcx.prototypes.members import members_of
+from pcx.run.members import members_of
 from pcx.store.reader import RelevanceStore
+from pcx.support.pool import Pool
+from pcx.support.progress import progress_bar
 
 MIN_SCORE = 3.0
 _SHARED_FROM = 0.8  # the cosine of two prototypes

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pcx.errors import DataError
 from pcx.relevance.network import Network
-from pcx.relevance.private import edit_marks, own_torch_state, private_copy
+from pcx.relevance.private import own_torch_state, private_copy, weights_version
 
 T = TypeVar("T")
 _MADE: WeakKeyDictionary[nn.Module, tuple[Any, dict[Hashable, Any]]] = WeakKeyDictionary()
@@ -17,7 +17,7 @@ _MADE: WeakKeyDictionary[nn.Module, tuple[Any, dict[Hashable, Any]]] = WeakKeyDi
 
 def remembered(model: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, kept until the model's weights change. The result must not refer to the model."""
-    marks = edit_marks(model)
+    marks = weights_version(model)
     if model not in _MADE or _MADE[model][0] != marks:
         _MADE[model] = marks, {}
     made = _MADE[model][1]

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from pcx.analysis import faults
-from pcx.analysis.audit import Audit
+from pcx.audit import faults
+from pcx.audit.findings import Audit
 from pcx.prototypes.fitting import Fit
 from pcx.store.reader import RelevanceStore
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import pcx
 from pcx import demo
-from pcx.analysis import groups
+from pcx.audit import groups
 
 
 def world(seed=0, classes=4):

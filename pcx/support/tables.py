@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pcx.store.files import replacing
+from pcx.support.files import replacing
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:

@@ -1,4 +1,4 @@
-"""`run.plot`: gathers what each figure shows, and hands it to `pcx.plots`."""
+"""`run.plot`: gathers what each figure shows, and hands it to `pcx.views`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 
+from pcx.concepts.explorer import Explorer
 from pcx.concepts.ranking import By
+from pcx.concepts.strategies import Strategies
 from pcx.data.batches import main_input
 from pcx.errors import DataError
-from pcx.explanation.explorer import Explorer
-from pcx.explanation.strategies import Strategies
-from pcx.plots import distributions, gallery, relations
 from pcx.prototypes.bank import compress
+from pcx.views import distributions, gallery, relations
 
 Label = int | str
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
-from pcx.plots import style
+from pcx.views import style
 
 
 def plot_roc(

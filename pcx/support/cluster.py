@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from pcx.errors import PCXError
-from pcx.parallel.pool import Pool, in_order
+from pcx.support.pool import Pool, in_order
 
 _RETRIES = 5
 _RECEIVED: dict[str, Callable[[Any], Any]] = {}  # in a worker: the function that it is running

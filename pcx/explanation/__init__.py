@@ -1,1 +1,0 @@
-"""Showing a fitted run: its concepts, and how one prediction differs from a prototype."""

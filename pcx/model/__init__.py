@@ -1,0 +1,1 @@
+"""A model with its settings: `ConceptModel`, the tasks, and models by name."""

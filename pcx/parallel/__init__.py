@@ -1,1 +1,0 @@
-"""Running one function on many items: on threads, or on Ray."""

@@ -1,1 +1,0 @@
-"""Results in, figures out. Nothing here runs a model or calls `show`."""

@@ -1,0 +1,1 @@
+"""What every part uses: limits, progress bars, safe writing, tables and workers."""
