@@ -19,7 +19,7 @@ import numpy as np
 from common import arguments, cached
 
 import pcx
-from pcx.prototypes.bank import POWER, compress
+from pcx.prototypes.matching import POWER, compress
 from pcx.store.files import writing
 
 MODEL, CONCEPTS, EACH = "timm/resnet50.a1_in1k", 2048, 1280

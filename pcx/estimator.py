@@ -1,8 +1,8 @@
 """`PCX`, the front of the library."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -10,33 +10,63 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
-from torch import nn
+from sklearn.utils import ClassifierTags, Tags
 from zennit.core import Composite
 
-from pcx import pipeline
 from pcx.audit.findings import MIN_SCORE, Audit, audit
 from pcx.audit.samples import sample_table
-from pcx.binding import REFIT, Binding
 from pcx.concepts.explain import Explanation, explain
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.strategies import Strategies
-from pcx.data.classes import Classes
-from pcx.errors import DataError, NotFittedError
-from pcx.prototypes.bank import POWER
-from pcx.prototypes.calibration import Calibration
-from pcx.prototypes.fitting import Fit, usable
-from pcx.prototypes.selection import prototype_counts
+from pcx.data.classes import Classes, class_names_of, require_matching_labels
+from pcx.data.opening import with_labels
+from pcx.data.sources import Source
+from pcx.errors import DataError, MismatchError
+from pcx.extraction.filling import Extraction, Overwrite
+from pcx.extraction.update import classes_after_growth
+from pcx.model.concept_model import ConceptModel
+from pcx.model.loading import is_hub_name
+from pcx.model.origin import REFIT
+from pcx.model.stored import model_of_store, rows_of
+from pcx.model.tasks import Task
+from pcx.prototypes.class_prototypes import ClassPrototypes, NotFittedError
+from pcx.prototypes.matching import POWER
+from pcx.prototypes.scores.catalogue import is_default, score_of
+from pcx.prototypes.scores.protocol import Score
+from pcx.prototypes.selection import by_label
+from pcx.relevance.bases import ConceptBasis
 from pcx.results import Prediction
+from pcx.run.fit import Fit
+from pcx.run.parameters import plain_parameters, restored_parameters
+from pcx.run.scoring import ChosenScore
 from pcx.run.summary import Summary, summarise
+from pcx.run.verdict import check_rate
 from pcx.store.files import require_match
+from pcx.store.reader import RelevanceStore
 from pcx.store.runs import read_run, write_run
+from pcx.support.cluster import open_pool
 from pcx.support.files import side_file
-from pcx.validation import judge, predicted_rows
+from pcx.support.pool import Pool
 
 if TYPE_CHECKING:
     from pcx.concepts.figures import Figures
 
-_SAVED = ("covariance_type", "reg_covar", "power", "false_alarm_rate", "random_state", "unlabelled")
+_MODEL_SETTINGS = (
+    "task",
+    "basis",
+    "concept",
+    "composite",
+    "heatmap_composite",
+    "classes",
+    "class_names",
+    "concept_axis",
+    "output",
+    "preprocessing",
+    "device",
+    "precision",
+    "progress",
+)
+_MIXTURE_SETTINGS = ("n_prototypes", "covariance_type", "reg_covar", "power", "random_state")
 
 
 class PCX(BaseEstimator):
@@ -44,223 +74,410 @@ class PCX(BaseEstimator):
 
     Parameters
     ----------
-    model
-        Any PyTorch classifier. It is copied and never changed.
-    layer
-        A name from `named_modules()`. None picks the last feature map.
-    composite
-        The concept score: a name such as "epsilon_plus_flat", or any zennit `Composite`.
-    n_prototypes
-        For each class: a number, a mapping from labels or names to numbers, or "auto".
-    classes
-        `classes[label]` is the model output for a label. Folder names work as keys too.
-    false_alarm_rate
+    model : nn.Module, str, ConceptModel or fitted PCX
+        Any PyTorch classifier, or its name for `load_model`. It is never changed.
+    layer : str or list of str, optional
+        A name from `named_modules()`; by default the last feature map. The concepts of several
+        layers form one vector.
+    n_prototypes : int, dict or "auto", default "auto"
+        For each class: a number, or a mapping from labels or names to numbers.
+    score : str, tuple or Score, default "pcx"
+        What gives the verdict: any score that `ood_benchmark` takes by name, or your own.
+    false_alarm_rate : float, default 0.05
         The share of ordinary samples to flag.
-    store
-        An HDF5 file for the concept vectors, from which an interrupted fit resumes.
-    device, precision
-        Where to run (by default where the model is), and "float32" or "bfloat16".
-    covariance_type, reg_covar
-        See `PrototypeMixture`. The paper has "full" and a number such as 1e-6.
-    power
-        Mixtures are fitted on `sign(v) * abs(v) ** power`. The paper has 1.
-    class_names
-        A name for each label, or a file of them. By default those of the data set or the model.
-    unlabelled
+    unlabelled : bool, default False
         Ignore any labels, and fit by predicted class.
-    preprocessing
-        Turns a PIL image into a tensor, for data given as files. By default the model's own.
-    concept_axis, output
-        The layer's axis of concepts, and the model output that holds the logits, where pcx
-        cannot tell.
-    concept
-        A zennit-crp `Concept` that defines the concepts, in place of channels.
-    heatmap_composite
-        The composite for heatmaps; see `CRP` for the default.
-    overwrite
+    covariance_type, reg_covar, power, random_state
+        As for `ClassPrototypes`. The paper has "full", a number such as 1e-6, and a power of 1.
+    store : str or Path, optional
+        An HDF5 file for the concept vectors, from which an interrupted fit resumes.
+    overwrite : bool, default False
         Replace a `store` that was made with other settings, instead of refusing it.
-    backend, address
-        "ray" shares extraction and fitting among the workers of the Ray cluster at `address`, or
-        of a new one on this machine.
+    backend : {"local", "ray"}, default "local"
+        "ray" shares extraction and fitting among the workers of a Ray cluster.
+    address : str, optional
+        That cluster. By default a new one on this machine.
+    task, basis, concept, composite, heatmap_composite, classes, class_names : optional
+        As for `ConceptModel`. By default those of `model`, or else the defaults there.
+    concept_axis, output, preprocessing, device, precision, progress : optional
+        Likewise.
 
     Attributes
     ----------
-    layer_, store_, class_names_, mixtures_ (by label), calibration_
+    layer_ : str or list of str
+        The layer; a list if there are several. `layers_` is always a list.
+    classes_ : ndarray of shape (classes,)
+        The labels.
+    class_names_ : list of str
+    mixtures_ : mapping
+        A `PrototypeMixture` for each label.
+    store_ : RelevanceStore
+        The concept vectors of the training samples.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+    >>> X = torch.randn(200, 4)
+    >>> run = PCX(model).fit(X, model(X).argmax(1))
+    >>> run.layer_
+    '0'
+    >>> run.predict(1000 * X[:2]).is_outlier
+    array([ True,  True])
     """
 
     def __init__(
         self,
-        model: nn.Module | None,
-        layer: str | None = None,
+        model: Any,
+        layer: str | Sequence[str] | None = None,
         *,
-        composite: str | Composite = "epsilon",
         n_prototypes: int | Mapping[Any, int] | Literal["auto"] = "auto",
-        classes: Classes = None,
+        score: str | tuple[str, Mapping[str, Any]] | Score = "pcx",
         false_alarm_rate: float = 0.05,
-        store: str | Path | None = None,
-        device: str | torch.device | None = None,
-        precision: str = "float32",
-        random_state: int | None = 0,
+        unlabelled: bool = False,
         covariance_type: str = "tied",
         reg_covar: float | str = "auto",
         power: float = POWER,
-        class_names: Sequence[str] | str | Path | None = None,
-        unlabelled: bool = False,
-        preprocessing: Callable[..., Any] | None = None,
-        concept_axis: int | None = None,
-        concept: Any = None,
-        output: int | str | None = None,
-        heatmap_composite: str | Composite | None = None,
+        random_state: int | None = 0,
+        store: str | Path | None = None,
         overwrite: bool = False,
         backend: Literal["local", "ray"] = "local",
         address: str | None = None,
-        progress: bool = True,
+        task: str | Task | None = None,
+        basis: ConceptBasis | Mapping[str, ConceptBasis] | None = None,
+        concept: Any = None,
+        composite: str | Composite | None = None,
+        heatmap_composite: str | Composite | None = None,
+        classes: Classes = None,
+        class_names: Sequence[str] | str | Path | None = None,
+        concept_axis: int | Mapping[str, int] | None = None,
+        output: int | str | None = None,
+        preprocessing: Callable[..., Any] | None = None,
+        device: str | torch.device | None = None,
+        precision: str | None = None,
+        progress: bool | None = None,
     ) -> None:
         self.model = model
         self.layer = layer
-        self.composite = composite
         self.n_prototypes = n_prototypes
-        self.classes = classes
+        self.score = score
         self.false_alarm_rate = false_alarm_rate
-        self.store = store
-        self.device = device
-        self.precision = precision
-        self.random_state = random_state
+        self.unlabelled = unlabelled
         self.covariance_type = covariance_type
         self.reg_covar = reg_covar
         self.power = power
-        self.class_names = class_names
-        self.unlabelled = unlabelled
-        self.preprocessing = preprocessing
-        self.concept_axis = concept_axis
-        self.concept = concept
-        self.output = output
-        self.heatmap_composite = heatmap_composite
+        self.random_state = random_state
+        self.store = store
         self.overwrite = overwrite
         self.backend = backend
         self.address = address
+        self.task = task
+        self.basis = basis
+        self.concept = concept
+        self.composite = composite
+        self.heatmap_composite = heatmap_composite
+        self.classes = classes
+        self.class_names = class_names
+        self.concept_axis = concept_axis
+        self.output = output
+        self.preprocessing = preprocessing
+        self.device = device
+        self.precision = precision
         self.progress = progress
 
-    def fit(self, data: Any) -> Self:
-        """Fit on a DataLoader, a Dataset, `(inputs, labels)`, a folder, a label list or a store."""
-        self._adopt(*pipeline.fit(self, data))
+    def fit(self, data: Any, y: Any = None) -> Self:
+        """Find the prototypes of each class, and calibrate the verdicts.
+
+        Parameters
+        ----------
+        data : tensor, array, tuple, Dataset, DataLoader, path or RelevanceStore
+            The training samples: inputs, `(inputs, labels)`, a folder of class folders, a label
+            list, or their stored concept vectors.
+        y : array of shape (samples,), optional
+            The labels, if `data` has none. Without any, classes are the model's predictions.
+
+        Returns
+        -------
+        self
+        """
+        self._check_parameters()
+        with open_pool(self.backend, self.address) as pool:
+            if isinstance(data, RelevanceStore):
+                if y is not None:
+                    raise DataError("A store brings its own labels. Leave y out.")
+                store = self._as_asked(data)
+                model = model_of_store(self.model, store, **self._model_settings())
+                self._fit_on(store, model, None, pool)
+            else:
+                model = ConceptModel.of(self.model, **self._model_settings())
+                source = model.open(data, labelled=not self.unlabelled and y is None)
+                source = source if y is None else with_labels(source, y)
+                self._fit_on_data(model, source, self.store, self.overwrite, None, pool)
         return self
 
     def update(self, data: Any, classes: Classes = None) -> Self:
         """Fit on data that has grown, and extract only the samples that are new or changed.
 
-        `data` is all of it: a folder, or a data set with the new samples at its end. `classes`
-        is needed if there are new ones, unless they are WordNet ids. The calibration starts anew.
+        The calibration starts anew.
+
+        Parameters
+        ----------
+        data : Dataset, DataLoader, tuple or path
+            All the data: a folder, or a data set with the new samples at its end.
+        classes : list or dict, optional
+            The model output of every class. It is needed if there are new classes, unless they
+            are WordNet ids.
+
+        Returns
+        -------
+        self
         """
-        self._require_fitted()
-        self.binding_.checked_model()
-        source, grown = self.binding_.open(data), copy.copy(self).set_params(layer=self.layer_)
-        grown.classes = pipeline.classes_after_growth(self, source) if classes is None else classes
-        binding, fit = pipeline.fit(grown, source, self.store_)
-        fit.adopt_notes(self.fit_, self.store_.classes.labels_in(binding.store.classes))
-        self.classes = grown.classes
-        self._adopt(binding, fit)
+        self._check_parameters()
+        earlier_model, earlier_store, earlier_fit = self.concept_model_, self.store_, self.fit_
+        source = earlier_model.open(data)
+        earlier_model.engine(source.example())  # refuses a model that has changed
+        model = ConceptModel.of(earlier_model)
+        if classes is None:
+            classes = classes_after_growth(self.classes, earlier_store, source)
+        model.classes, model.class_names, model.class_map = classes, None, None
+        path = side_file(Path(self.store)) if self.store else None
+        with open_pool(self.backend, self.address) as pool:
+            self._fit_on_data(model, source, path, "if different", earlier_store, pool)
+        self.fit_.adopt_notes(earlier_fit, earlier_store.classes.labels_in(self.store_.classes))
         return self
 
     def calibrate(self, data: Any) -> Self:
         """Reset the p-values from ordinary samples that neither model nor prototypes have seen.
 
         A new sample like them is then flagged with probability at most `false_alarm_rate`.
+
+        Parameters
+        ----------
+        data : tensor, Dataset, DataLoader, path or RelevanceStore
+            Several hundred samples, or more.
+
+        Returns
+        -------
+        self
         """
-        result = self.predict(data)
-        if self.binding_.are_stored(result.index, result.relevance):
+        check_rate(self.false_alarm_rate)
+        rows, _ = rows_of(self.concept_model_, data, keep_outputs=self.fit_.score is not None)
+        stored = self.store_.rows(self.layers_)
+        same_place = stored.index.searchsorted(rows.index[:8]).clip(max=len(stored) - 1)
+        if np.allclose(stored[same_place].relevance, rows[:8].relevance, atol=1e-6):
             warnings.warn(
                 "These are training samples, so too many new ones will be flagged. Calibrate on "
                 "samples that were held out.",
                 stacklevel=2,
             )
-        calibration = Calibration("held-out", result.outlier_score)
-        if not calibration.can_flag(self.false_alarm_rate):
+        if 1 / (len(rows) + 1) > self.false_alarm_rate:
             raise DataError(
-                f"{len(calibration.scores)} samples are too few to flag anything at a false-alarm "
+                f"{len(rows)} samples are too few to flag anything at a false-alarm "
                 f"rate of {self.false_alarm_rate}. Give at least "
                 f"{int(np.ceil(1 / self.false_alarm_rate)) - 1}, and better several hundred."
             )
-        self.fit_.calibration = calibration
+        self.fit_.calibrate(rows)
         return self
 
     def predict(self, data: Any) -> Prediction:
-        """Validate one input, a batch, a Dataset, a DataLoader, image files or a store."""
-        self._require_fitted()
-        pipeline.check_rate(self.false_alarm_rate)
-        rows = predicted_rows(self.binding_, data, self.progress)
-        return judge(rows, self.fit_, self.class_names_, self.false_alarm_rate)
+        """Give the model's predictions, and say whether each is an ordinary one.
+
+        Parameters
+        ----------
+        data : tensor, array, Dataset, DataLoader, path, list of paths or RelevanceStore
+            One input, or any number of them.
+
+        Returns
+        -------
+        Prediction
+            A row for each sample. As an array it is the predicted labels.
+        """
+        return self.concepts.judge(data, self.false_alarm_rate)
 
     def transform(self, data: Any) -> np.ndarray:
-        """Concept vectors `(samples, concepts)` for the predicted classes."""
-        self._require_fitted()
-        return predicted_rows(self.binding_, data, self.progress).vectors
+        """Give the concept vectors that explain the predictions.
+
+        Parameters
+        ----------
+        data
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (samples, concepts)
+            Each concept's share of the relevance.
+        """
+        return rows_of(self.concept_model_, data)[0].relevance
 
     def score_samples(self, data: Any) -> np.ndarray:
-        """Log-likelihoods under the predicted classes; higher is more normal."""
-        return self.predict(data).log_likelihood
+        """Give the score behind the verdict, with scikit-learn's sign.
+
+        Parameters
+        ----------
+        data
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (samples,)
+            Minus `outlier_score`: higher is more normal.
+        """
+        return -self.predict(data).outlier_score
 
     def summary(self) -> Summary:
-        """A few lines on the fit; `.classes` is a table with a row for each class."""
+        """Describe the fit.
+
+        Returns
+        -------
+        Summary
+            A few `lines`, and the table `classes` with a row for each class.
+        """
         self._require_fitted()
-        asked = prototype_counts(self.n_prototypes, self.store_.classes)
-        return summarise(self.store_, self.fit_, self.false_alarm_rate, asked)
+        return summarise(self.store_, self.fit_, self.false_alarm_rate, self.n_prototypes)
 
     def explain(
         self, x: Any, label: int | str | None = None, prototype: int | None = None
     ) -> Explanation:
-        """How one input differs from its nearest prototype, concept by concept.
+        """Show how one input differs from its nearest prototype, concept by concept.
 
-        Give `label`, `prototype` or both to compare with another: why not that one?
+        Parameters
+        ----------
+        x : tensor, image or path
+            One input.
+        label : int or str, optional
+            Compare with this class instead of the predicted one: why not that one?
+        prototype : int, optional
+            Compare with this prototype instead of the nearest.
+
+        Returns
+        -------
+        Explanation
         """
         return explain(self.concepts, x, label, prototype, self.false_alarm_rate)
 
     def heatmaps(
         self, x: Any, concepts: Sequence[Any], label: int | str | None = None
     ) -> np.ndarray:
-        """For one input, a heatmap for each entry of `concepts`; by default for its prediction.
+        """Show where concepts count in one input.
 
-        An entry is a concept, a list of them, or a zennit-crp condition dictionary.
+        Parameters
+        ----------
+        x : tensor, image or path
+            One input.
+        concepts : list
+            Each entry is a concept, a list of them, or a zennit-crp condition dictionary.
+        label : int or str, optional
+            The class to explain. By default the prediction.
+
+        Returns
+        -------
+        ndarray of shape (entries, *positions of the input)
         """
         return self.concepts.heatmaps(x, concepts, label)
 
     def audit(self, min_score: float = MIN_SCORE) -> Audit:
-        """Shortcuts, bad labels, clusters of outliers and shared strategies, the gravest first."""
-        self._require_fitted()
-        return audit(self.store_, self.fit_, min_score, self.progress)
+        """Look for shortcuts, bad labels, clusters of outliers and shared strategies.
+
+        Parameters
+        ----------
+        min_score : float, default 3
+            The lowest score of a finding, roughly in standard deviations.
+
+        Returns
+        -------
+        Audit
+            The findings, the gravest first.
+        """
+        progress = self.concept_model_.progress
+        return audit(self.store_, self.fit_, min_score, progress)
 
     def report(self, path: str | Path = "report.html") -> Path:
-        """Write an HTML report that opens from disk, and return the page's path."""
-        from pcx.report.builder import write_report
+        """Write an HTML report that opens from disk.
+
+        Parameters
+        ----------
+        path : str or Path, default "report.html"
+            A page, or a folder for it.
+
+        Returns
+        -------
+        Path
+            The page.
+        """
+        from pcx.report.builder import write_report  # matplotlib is slow to import
 
         return write_report(Path(path), self.concepts, self.summary(), self.audit())
 
     def sample_table(self, findings: Audit | None = None) -> pd.DataFrame:
-        """Every training sample with its prototype, its p-value and its part in the findings."""
+        """List every training sample with its prototype, its p-value and its findings.
+
+        Parameters
+        ----------
+        findings : Audit, optional
+            By default a new audit.
+
+        Returns
+        -------
+        DataFrame
+            A row for each sample.
+        """
         findings = self.audit() if findings is None else findings
         return sample_table(self.store_, self.fit_, findings, self.false_alarm_rate)
 
     def mark(
         self, label: int | str, prototype: int, mark: str | None = None, name: str | None = None
     ) -> Self:
-        """Mark a prototype "valid", "spurious" or "mislabelled", or name it. "" removes either.
+        """Mark or name a prototype. `save` keeps both, and `predict` reports them.
 
-        `save` keeps both, and `predict` reports them for each sample.
+        Parameters
+        ----------
+        label : int or str
+            The prototype's class.
+        prototype : int
+        mark : {"valid", "spurious", "mislabelled", ""}, optional
+        name : str, optional
+            For both, "" removes the earlier value and None leaves it.
+
+        Returns
+        -------
+        self
         """
         members = self.concepts.members(label)
-        self.fit_.notes.set_prototype(
-            (members.label, members.require_prototype(prototype)), mark, name
-        )
+        key = members.label, members.require_prototype(prototype)
+        self.fit_.notes.set_prototype(key, mark, name)
         return self
 
     def marked_samples(self, mark: str = "spurious") -> np.ndarray:
-        """The data set indices of the training samples behind the prototypes with this mark."""
+        """Find the training samples behind the prototypes with a mark.
+
+        Parameters
+        ----------
+        mark : {"valid", "spurious", "mislabelled"}, default "spurious"
+
+        Returns
+        -------
+        ndarray of int
+            Their data set indices.
+        """
         self._require_fitted()
         marks = self.fit_.notes.of_samples(self.store_.predictions, self.fit_.prototype)[1]
-        return self.store_.indices[(marks == mark) & usable(self.store_, self.layer_)]
+        return np.unique(self.store_.indices[(marks == mark) & self.fit_.usable(self.store_)])
 
     def name_concept(self, concept: int, name: str) -> Self:
-        self.fit_.notes.set_concept(self.concepts.ids([concept])[0], name)
+        """Name a concept, for all figures and sentences. `save` keeps the name.
+
+        Parameters
+        ----------
+        concept : int
+        name : str
+            "" removes the name.
+
+        Returns
+        -------
+        self
+        """
+        (concept,) = self.concepts.ids([concept])
+        self.fit_.notes.set_concept(concept, name)
         return self
 
     @property
@@ -272,6 +489,8 @@ class PCX(BaseEstimator):
     def concepts(self) -> Explorer:
         """Reference samples and inverse search."""
         self._require_fitted()
+        if self.progress is not None:  # it may have been set since the fit
+            self._explorer.model.progress = self.progress
         return self._explorer
 
     @property
@@ -281,64 +500,165 @@ class PCX(BaseEstimator):
 
         return Figures(self.concepts)
 
-    def save(self, path: str | Path) -> None:
-        """Write vectors, prototypes and calibration to one HDF5 file. It holds no code."""
+    @property
+    def concept_model_(self) -> ConceptModel:
+        """The model with the settings of the fit."""
+        return self.concepts.model
+
+    @property
+    def calibration_(self) -> str:
+        """What the p-values rest on: "held-out" or "cross-fitted"."""
         self._require_fitted()
-        settings = {name: getattr(self, name) for name in _SAVED}
-        counts = self.n_prototypes
-        settings["n_prototypes"] = list(counts.items()) if isinstance(counts, Mapping) else counts
+        return self.fit_.calibration.kind
+
+    def save(self, path: str | Path) -> None:
+        """Write vectors, prototypes, calibration and parameters to one file. It holds no code.
+
+        Parameters
+        ----------
+        path : str or Path
+            An HDF5 file. It may be the run's `store`.
+        """
+        self._require_fitted()
+        path, parameters = Path(path), self.get_params(deep=False)
+        del parameters["model"]
+        settings = plain_parameters(parameters | self._inherited_settings())
         settings["model_name"] = self.model_name_
-        with self.mixtures_.moving_to(path := Path(path)):
+        with self.fit_.moving_to(path):
             write_run(path, self.store_, {**self.fit_.state(), "settings": settings})
         if self.store_.path == side_file(path):
             self.store_.path = path.absolute()
             side_file(path).unlink()
 
     @classmethod
-    def load(
-        cls, path: str | Path, model: nn.Module | None = None, data: Any = None, **options: Any
-    ) -> Self:
-        """Open a saved run. Without `model`, all works that needs only the stored vectors.
+    def load(cls, path: str | Path, model: Any = None, data: Any = None, **options: Any) -> Self:
+        """Open a saved run, with the parameters that it had.
 
-        `data` is the training data, for figures; an image folder is remembered. `options` are
-        constructor arguments, such as `device`, or `composite` if it was an object.
+        Parameters
+        ----------
+        path : str or Path
+        model : nn.Module or ConceptModel, optional
+            A model from a hub is remembered, and loaded when it is first needed. Without any
+            model, all works that needs only the stored vectors.
+        data : Dataset, DataLoader, tuple or path, optional
+            The training data, for figures. An image folder is remembered.
+        **options
+            Parameters to change, such as `device`, and those that a file cannot hold: a `task`,
+            `basis`, `concept`, `score` or `composite` of your own.
+
+        Returns
+        -------
+        PCX
         """
         store, state = read_run(Path(path))
-        fit, settings = Fit.from_state(state), state["settings"]
-        model_name = settings.pop("model_name")
-        if isinstance(settings["n_prototypes"], list):
-            settings["n_prototypes"] = dict(settings["n_prototypes"])
-        stored = {key: store.fingerprint[key] for key in ("composite", "precision", "classes")}
-        run = cls(model, **{"layer": fit.layer, **settings, **stored, **options})
-        require_match({"layer": fit.layer}, {"layer": store.layer_name(run.layer)}, path, REFIT)
-        run._adopt(pipeline.bind(run, store, fit.layer, data), fit)
+        model_name = state["settings"].pop("model_name")
+        saved = restored_parameters(state["settings"], store)
+        run = cls(model, **{"layer": state["layer"], **saved, **options})
+        score = run.score if "score" in saved or "score" in options else None
+        fit = Fit.from_state(state, store, score)
+        if fit.score is None and not is_default(run.score):
+            raise MismatchError(
+                f"{path} was calibrated for the default score. For another, fit again: "
+                "PCX(model, score=...).fit(data)."
+            )
+        if "layer" in options:
+            require_match({"layer": fit.layers}, {"layer": store.layer_names(run.layer)}, path, REFIT)
+        if model is None and is_hub_name(model_name):
+            model = model_name
+        # The store has settled these, and an update may have added classes since they were given.
+        settled = {"layers": fit.layers, "classes": options.get("classes"), "class_names": None}
+        run._adopt(store, model_of_store(model, store, **run._model_settings() | settled), fit, data)
         run.model_name_ = model_name
         if data is not None:
-            _ = run.binding_.training  # refuses other data now, not in the middle of a figure
+            _ = run.concepts.training.source  # refuses other data now, not in a figure
         return run
 
-    @property
-    def calibration_(self) -> str:
-        return self.fit_.calibration.kind
+    def _model_settings(self) -> dict[str, Any]:
+        return {"layers": self.layer} | {name: getattr(self, name) for name in _MODEL_SETTINGS}
 
-    def _adopt(self, binding: Binding, fit: Fit) -> None:
-        self.binding_, self.fit_ = binding, fit
-        self.store_, self.layer_ = binding.store, fit.layer
-        self.class_names_, self.mixtures_ = binding.store.classes.names, fit.bank.mixtures
-        self._explorer = Explorer(binding, fit, self.heatmap_composite, self.progress)
-        self.model_name_: str | None = getattr(self.model, "hub_name", None)
+    def _inherited_settings(self) -> dict[str, Any]:
+        """Those that came with a `ConceptModel`, and that the store does not hold."""
+        if not isinstance(self.model, ConceptModel | PCX):
+            return {}
+        names = ("heatmap_composite", "preprocessing", "device", "progress")
+        return {name: getattr(self.concept_model_, name) for name in names}
+
+    def _prototypes(self) -> ClassPrototypes:
+        return ClassPrototypes(**{name: getattr(self, name) for name in _MIXTURE_SETTINGS})
+
+    def _check_parameters(self) -> None:
+        """A mistake should not cost a pass."""
+        check_rate(self.false_alarm_rate)
+        self._prototypes().check_parameters()
+        score_of(self.score)
+
+    def _as_asked(self, store: RelevanceStore) -> RelevanceStore:
+        """A given store, with these class names. Other settings must be the store's."""
+        if self.unlabelled:
+            require_match(store.fingerprint, {"target": "prediction"}, store.path, REFIT)
+        names = class_names_of(self.class_names)
+        return store if names is None else store.renamed(names)
+
+    def _fit_on_data(
+        self,
+        model: ConceptModel,
+        source: Source,
+        path: str | Path | None,
+        overwrite: Overwrite,
+        earlier: RelevanceStore | None,
+        pool: Pool,
+    ) -> None:
+        target: Literal["label", "prediction"] = "prediction" if self.unlabelled else "label"
+        extraction = Extraction(model, source, target, not is_default(self.score), earlier)
+        by_label(self.n_prototypes, extraction.extractor.classes)  # refuses unknown classes now
+        store = extraction.fill(path, overwrite=overwrite, pool=pool)
+        bound = model_of_store(extraction.model, store)
+        assert bound.expectations is not None
+        # A transform that the file cannot hold still serves this run.
+        bound.expectations = replace(bound.expectations, transform=source.file_transform)
+        self._fit_on(store, bound, source, pool)
+
+    def _fit_on(self, store: RelevanceStore, model: ConceptModel, data: Any, pool: Pool) -> None:
+        if store.fingerprint["target"] == "label":
+            require_matching_labels(store.labels, store.predictions)
+        prototypes = self._prototypes()
+        prototypes.set_params(n_prototypes=by_label(self.n_prototypes, store.classes))
+        score = None if is_default(self.score) else ChosenScore(self.score)
+        layers = store.layer_names(model.layers)
+        self._adopt(store, model, Fit.of(store, layers, prototypes, score, pool, model.progress), data)
+
+    def _adopt(self, store: RelevanceStore, model: ConceptModel, fit: Fit, data: Any) -> None:
+        self.store_, self.fit_ = store, fit
+        self.layers_ = fit.layers
+        self.layer_ = fit.layers[0] if len(fit.layers) == 1 else fit.layers
+        self.classes_, self.class_names_ = np.arange(len(store.classes)), store.classes.names
+        self.mixtures_ = fit.prototypes.mixtures_
+        name = model.model if isinstance(model.model, str) else None
+        self.model_name_: str | None = getattr(model.model, "hub_name", name)
+        self._explorer = Explorer(model, store, fit, data)
 
     def _require_fitted(self) -> None:
-        if not hasattr(self, "fit_"):
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError("This PCX is not fitted yet. Call fit(data) or PCX.load(path).")
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "fit_")
+
+    def __sklearn_clone__(self) -> Self:
+        return type(self)(**self.get_params(deep=False))  # pcx changes none, so none is copied
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        return tags
+
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        if hasattr(self, "fit_"):
+        if self.__sklearn_is_fitted__():
             return repr(self.summary())
         return f"PCX({type(self.model).__name__}, layer={self.layer!r}), not fitted"
 
     def _repr_html_(self) -> str | None:
-        return self.summary()._repr_html_() if hasattr(self, "fit_") else None
+        return self.summary()._repr_html_() if self.__sklearn_is_fitted__() else None
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {}  # scikit-learn's diagram would hide the summary

@@ -12,22 +12,36 @@ from pcx.support.tables import write_csv
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Prediction:
-    """One row for each sample, in data set order. Index it like an array.
+    """The model's predictions, with a verdict on each.
+
+    There is one row for each sample, in data set order; with a task that has several targets for
+    a sample, one for each target. Index it like an array. `np.asarray(result)` is `label`, so
+    scikit-learn's metrics take it as it is.
 
     Attributes
     ----------
-    index : the sample's data set index
-    file : its image file, or None
-    label, class_name : the predicted class, in the data's labels
-    prototype : the nearest of that class's prototypes; -1 if it has none
-    prototype_name, mark : what the user has called that prototype, and their verdict on it
-    log_likelihood : under that class's mixture; higher is more normal
-    outlier_score : higher is stranger; comparable between classes
-    p_value : the share of ordinary samples that are at least as strange
-    is_outlier : whether `p_value` is at most the false-alarm rate
-    reason : why an outlier is one; empty otherwise
-    relevance : the concept vectors, `(samples, concepts)`
-    calibration : what the p-values rest on: "held-out", or "cross-fitted" and how
+    index, file : ndarray of shape (rows,)
+        The sample's data set index, and its image file or None.
+    label, class_name : ndarray of shape (rows,)
+        The predicted class, in the data's labels.
+    prototype : ndarray of shape (rows,)
+        The nearest of that class's prototypes; -1 if it has none.
+    prototype_name, mark : ndarray of shape (rows,)
+        What you have called that prototype, and how you have marked it.
+    log_likelihood : ndarray of shape (rows,)
+        Under that class's mixture; higher is more normal.
+    outlier_score : ndarray of shape (rows,)
+        Higher is stranger. Classes are comparable.
+    p_value : ndarray of shape (rows,)
+        The share of ordinary samples that are at least as strange.
+    is_outlier : ndarray of shape (rows,)
+        Whether `p_value` is at most the false-alarm rate.
+    reason : ndarray of shape (rows,)
+        Why an outlier is one; empty otherwise.
+    relevance : ndarray of shape (rows, concepts)
+        The concept vectors.
+    calibration : str
+        What the p-values rest on: "held-out" or "cross-fitted".
     """
 
     index: np.ndarray
@@ -51,27 +65,49 @@ class Prediction:
     def __len__(self) -> int:
         return np.size(self.label)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.label, dtype)
+
     def __getitem__(self, rows: Any) -> Self:
         return replace(self, **{name: values[rows] for name, values in self._columns().items()})
 
     def to_frame(self) -> pd.DataFrame:
-        """Everything but the concept vectors."""
+        """Give everything but the concept vectors as a table.
+
+        Returns
+        -------
+        DataFrame
+        """
         columns = {k: np.atleast_1d(v) for k, v in self._columns().items() if k != "relevance"}
         frame = pd.DataFrame(columns).assign(calibration=self.calibration)
         return frame.drop(columns="file") if frame["file"].isna().all() else frame
 
     def to_csv(self, path: str | Path) -> None:
+        """Write `to_frame` as a CSV file.
+
+        Parameters
+        ----------
+        path : str or Path
+        """
         write_csv(self.to_frame(), path)
 
     def headline(self) -> str:
+        """Sum up the verdicts in one line.
+
+        Returns
+        -------
+        str
+        """
         flagged = int(np.sum(self.is_outlier))
         share = flagged / max(len(self), 1)
         doubted = int(np.isin(self.mark, ("spurious", "mislabelled")).sum())
-        marked = f"; {doubted:,} rest on prototypes marked spurious or mislabelled" * bool(doubted)
-        return (
+        line = (
             f"{flagged:,} of {len(self):,} predictions flagged ({share:.1%}), "
-            f"with {self.calibration} calibration{marked}"
+            f"with {self.calibration} calibration"
         )
+        if doubted:
+            line += f"; {doubted:,} rest on prototypes marked spurious or mislabelled"
+        return line
 
     def __repr__(self) -> str:
         shown = ["class_name", "prototype", "outlier_score", "p_value", "is_outlier"]

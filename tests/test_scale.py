@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from pcx import PCX, PCXError, demo
-from pcx.extraction.extractor import Extractor
+from pcx.model.extractor import Extractor
 from pcx.prototypes import fitting, mixtures
 from pcx.store.runs import RunShelf
 from tests.reference import contents

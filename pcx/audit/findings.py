@@ -13,9 +13,9 @@ from sklearn.preprocessing import normalize
 
 from pcx.audit import faults
 from pcx.audit.faults import Fault, Samples
-from pcx.prototypes.bank import by_class, compress
+from pcx.prototypes.matching import by_class, compress
 from pcx.prototypes.calibration import UNSCORED, measures_of
-from pcx.prototypes.fitting import Fit
+from pcx.run.fit import Fit
 from pcx.run.members import members_of
 from pcx.store.reader import RelevanceStore
 from pcx.support.pool import Pool
@@ -41,12 +41,16 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
-    """`findings` has a row for each, the most suspicious first.
+    """The findings of an audit.
 
-    Its columns: `kind` ("mislabelled", "shortcut", "outliers" or "shared strategy"), `label`,
-    `class_name`, `score`, `size`, `samples` (data set indices, the most typical first),
-    `concepts` (those that set the group apart), `prototypes` (those that it makes up most of),
-    `other_label` (the likely right class, or the one that shares the strategy) and `sentence`.
+    Attributes
+    ----------
+    findings : DataFrame
+        A row for each, the most suspicious first: `kind` ("mislabelled", "shortcut", "outliers"
+        or "shared strategy"), `label`, `class_name`, `score`, `size`, `samples` (data set indices,
+        the most typical first), `concepts` (those that set the group apart), `prototypes` (those
+        that it makes up most of), `other_label` (the likely right class, or the one that shares
+        the strategy) and `sentence`.
     """
 
     findings: pd.DataFrame
@@ -70,20 +74,21 @@ class Audit:
 
 
 def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> Audit:
+    """All findings with at least `min_score`."""
     classes = dict(by_class(store.targets))
     centres = _Centres(store, fit, classes)
     found = list(_shared_strategies(store, fit))
     found += [
-        _never_predicted(store, fit, c, r) for c, r in classes.items() if c not in fit.bank.mixtures
+        _never_predicted(store, fit, c, r) for c, r in classes.items() if c not in fit.prototypes.mixtures_
     ]
-    labels = [label for label in classes if label in fit.bank.mixtures]
+    labels = [label for label in classes if label in fit.prototypes.mixtures_]
     jobs = ((label, *_samples(store, fit, label, classes[label])) for label in labels)
-    results: Any = Pool().map(lambda job: (*job, faults.find_faults(job[1], min_score)), jobs)
+    results = Pool().map(lambda job: (*job, faults.find_faults(job[1], min_score)), jobs)
     with closing(results):
         bar = progress_bar("Auditing", progress, results, total=len(labels))
-        for label, _, vectors, prototypes, own in bar:
+        for label, _, vectors, prototypes, class_faults in bar:
             rows = classes[label]
-            for fault in own:
+            for fault in class_faults:
                 if fault.kind == faults.OUTLIERS:
                     fault = centres.with_likely_class(fault, label, rows)
                 found.append(_describe(store, fit, label, rows, vectors, prototypes, fault))
@@ -91,23 +96,30 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
     return Audit(pd.DataFrame(ranked, columns=Finding._fields).astype({"other_label": "Int64"}))
 
 
+def rows_of_finding(store: RelevanceStore, finding: Any) -> np.ndarray:
+    """The stored rows of a finding's samples, in their order."""
+    candidates = np.flatnonzero(store.targets == finding.label)
+    return candidates[store.indices[candidates].searchsorted(finding.samples)]
+
+
 def _samples(
     store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray
 ) -> tuple[Samples, np.ndarray, np.ndarray]:
-    vectors = store.vectors(fit.layer, rows)
-    bank, totals, predictions = fit.bank, store.totals(fit.layer, rows), store.predictions[rows]
+    vectors = store.vectors(fit.layers, rows)
+    prototypes, predictions = fit.prototypes, store.predictions[rows]
+    totals = store.totals(fit.layers, rows)
     labels = np.full(len(rows), label)
-    match = bank.match(labels, vectors)
+    match = prototypes.match(labels, vectors)
     # Misclassified samples were not fitted, so their own score is already a held-out one.
-    as_labelled = bank.scores(labels, match.distance, totals)
-    as_predicted = fit.outlier_score[rows]
+    as_labelled = prototypes.scores_at(labels, match.distance, totals)
+    as_predicted = prototypes.held_out_scores_[rows]
     held_out = (predictions == label) & (as_predicted < UNSCORED)
-    evidence = bank.scale.standardise(labels, measures_of(match.distance, totals))[:, 1]
+    evidence = prototypes.scale_.standardise(labels, measures_of(match.distance, totals))[:, 1]
     strangeness = np.where(held_out, as_predicted, as_labelled)
     samples = Samples(
         label,
-        compress(vectors, bank.power),
-        _activations(store, fit.layer, rows),
+        compress(vectors, prototypes.power),
+        _activations(store, fit.layers, rows),
         predictions,
         strangeness,
         as_predicted,
@@ -116,7 +128,7 @@ def _samples(
     return samples, vectors, match.prototype
 
 
-def _activations(store: RelevanceStore, layer: str, rows: np.ndarray) -> np.ndarray:
+def _activations(store: RelevanceStore, layer: list[str], rows: np.ndarray) -> np.ndarray:
     return compress(normalize(store.activations(layer, rows), "l1"), 0.5)
 
 
@@ -124,7 +136,7 @@ class _Centres:
     """Each class's mean activations. Unlike relevance, they can be compared across classes."""
 
     def __init__(self, store: RelevanceStore, fit: Fit, classes: dict[int, np.ndarray]) -> None:
-        self._store, self._layer, self._classes = store, fit.layer, classes
+        self._store, self._layer, self._classes = store, fit.layers, classes
 
     @cached_property
     def _centres(self) -> np.ndarray:
@@ -155,13 +167,13 @@ def _describe(
     fault: Fault,
 ) -> Finding:
     members, names = fault.members, store.classes.names
-    own, rest = vectors[members].mean(0), vectors[~members].mean(0)
+    group, rest = vectors[members].mean(0), vectors[~members].mean(0)
     # Concepts that are large here and nearly absent elsewhere come first.
-    contrast = (np.abs(own) - np.abs(rest)).clip(0) ** 3 / (np.abs(own) + np.abs(rest) + 1e-12) ** 2
+    contrast = (np.abs(group) - np.abs(rest)).clip(0) ** 3 / (np.abs(group) + np.abs(rest) + 1e-12) ** 2
     if fault.kind == faults.SHORTCUT:
-        contrast *= own > 0
+        contrast *= group > 0
     concepts = np.argsort(-contrast, kind="stable")[:3].tolist()
-    typical = np.argsort(np.linalg.norm(vectors[members] - own, axis=1), kind="stable")
+    typical = np.argsort(np.linalg.norm(vectors[members] - group, axis=1), kind="stable")
     dominated = [k for k in np.unique(prototypes).tolist() if members[prototypes == k].mean() > 0.5]
     who = f"{members.sum():,} samples of {names[label]} ({members.mean():.0%})"
     if fault.other is not None:
@@ -169,7 +181,7 @@ def _describe(
     elif fault.kind == faults.SHORTCUT:
         sentence = (
             f"{who} rest on {fit.notes.concept_list(concepts)}, which carry "
-            f"{own[concepts].sum():.1%} of their relevance and {rest[concepts].sum():.1%} of the "
+            f"{group[concepts].sum():.1%} of their relevance and {rest[concepts].sum():.1%} of the "
             "others'. This may be a shortcut."
         )
     else:
@@ -181,13 +193,13 @@ def _describe(
         fault.kind, label, names[label], fault.score, int(members.sum()),
         store.indices[rows[members][typical]], concepts, dominated,
         fault.other, sentence,
-    )  # fmt: skip
+    )
 
 
 def _never_predicted(store: RelevanceStore, fit: Fit, label: int, rows: np.ndarray) -> Finding:
     """A class without prototypes, which leaves nothing to compare its samples with."""
     names, votes = store.classes.names, np.bincount(store.predictions[rows])
-    concepts = np.argsort(-np.abs(store.vectors(fit.layer, rows).mean(0)))[:3].tolist()
+    concepts = np.argsort(-np.abs(store.vectors(fit.layers, rows).mean(0)))[:3].tolist()
     sentence = (
         f"None of the {len(rows):,} samples of {names[label]} is recognised as that. The model "
         f"calls {votes.max():,} of them {names[votes.argmax()]}; they may be mislabelled."
@@ -195,22 +207,23 @@ def _never_predicted(store: RelevanceStore, fit: Fit, label: int, rows: np.ndarr
     return Finding(
         faults.MISLABELLED, label, names[label], 6 * len(rows) / (len(rows) + 2), len(rows),
         store.indices[rows], concepts, [], int(votes.argmax()), sentence,
-    )  # fmt: skip
+    )
 
 
 def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
     """For each class, its prototype that is most like one of a later class, if very much so."""
-    bank, names = fit.bank, store.classes.names
+    mixtures, names = fit.prototypes.mixtures_, store.classes.names
     each = {
-        c: compress(bank.mixtures.means(c), 1 / bank.power).astype(np.float32)
-        for c in bank.mixtures
+        c: compress(mixtures.means(c), 1 / fit.prototypes.power).astype(np.float32)
+        for c in mixtures
     }
-    owners: Any = np.array([(c, k) for c, own in each.items() for k in range(len(own))])
+    owners = np.array([(c, k) for c, means in each.items() for k in range(len(means))])
     means = normalize(np.vstack(list(each.values())))
-    for label in bank.mixtures:
+    for label in mixtures:
         cosines = means[owners[:, 0] == label] @ means.T * (owners[:, 0] > label)
         prototype, place = np.unravel_index(cosines.argmax(), cosines.shape)
-        if (cosine := float(cosines.max())) < _SHARED_FROM:
+        cosine = float(cosines.max())
+        if cosine < _SHARED_FROM:
             continue
         (other, theirs), members = owners[place].tolist(), members_of(store, fit, label)
         concepts = np.argsort(-members.means[prototype] * means[place])[:3].tolist()
@@ -224,4 +237,4 @@ def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
         yield Finding(
             faults.SHARED, label, names[label], score, len(rows), store.indices[rows], concepts,
             [int(prototype)], other, sentence,
-        )  # fmt: skip
+        )

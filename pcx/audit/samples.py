@@ -4,22 +4,20 @@ import numpy as np
 import pandas as pd
 
 from pcx.audit import faults
-from pcx.audit.findings import Audit
-from pcx.prototypes.fitting import Fit
+from pcx.audit.findings import Audit, rows_of_finding
+from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
 
 def sample_table(
     store: RelevanceStore, fit: Fit, audit: Audit, false_alarm_rate: float
 ) -> pd.DataFrame:
-    names, p_values = (
-        np.array(store.classes.names, object),
-        fit.calibration.p_values(fit.outlier_score),
-    )
+    names = np.array(store.classes.names, object)
+    p_values = fit.calibration.p_values(fit.outlier_score)
     finding, suggested = np.full((2, len(store)), "", object)
     for row in audit.findings[::-1].itertuples():  # the gravest finding has the last word
         if row.kind != faults.SHARED:
-            rows = store.indices.searchsorted(row.samples)
+            rows = rows_of_finding(store, row)
             finding[rows] = row.kind
             suggested[rows] = names[row.other_label] if row.kind == faults.MISLABELLED else ""
     prototype_names, marks = fit.notes.of_samples(store.predictions, fit.prototype)

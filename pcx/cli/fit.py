@@ -14,8 +14,11 @@ def fit(
     data: Annotated[Path, Option(help="A folder for each class, or a list of labels (.csv).")],
     out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
-    layer: options.Layer = None,
+    layer: Annotated[
+        list[str] | None, Option(help="By default the last feature map. May be repeated.")
+    ] = None,
     composite: options.Composite = "epsilon",
+    score: Annotated[str, Option(help="What gives the verdict, such as Mahalanobis.")] = "pcx",
     n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
     classes: options.Classes = None,
     class_names: Annotated[
@@ -48,15 +51,15 @@ def fit(
     network = options.open_model(model, weights, size, mean, std)
     source = open_source(data, network)
     mapping = parse_classes(classes, source.class_names)
-    count: Any = n_prototypes if n_prototypes == "auto" else int(n_prototypes)
     earlier = PCX.load(out) if not overwrite and out.exists() and holds_run(out) else None
     if earlier is not None:
         _require_calibration(earlier, calibration, out)
     run = PCX(
         network,
-        layer,
+        layer[0] if layer and len(layer) == 1 else layer or None,
+        score=score,
         composite=composite,
-        n_prototypes=count,
+        n_prototypes="auto" if n_prototypes == "auto" else int(n_prototypes),
         classes=mapping.classes,
         class_names=class_names or mapping.names,
         unlabelled=unlabelled,

@@ -1,5 +1,6 @@
 """Commands that look into a run."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,15 +39,17 @@ def explain(
     if options.is_checkpoint(run):
         _refuse_for_checkpoints(model=model, weights=weights, prototype=prototype)
         case_based = options.open_checkpoint(run, data, device)
-        explanation: Any = case_based.explain(image, label, localisation=localisation)
-        figure = partial(explanation.plot, view)
+        by_patches = case_based.explain(image, label, localisation=localisation)
+        _show_explanation(by_patches, partial(by_patches.plot, view), out)
     else:
-        explanation = options.open_run(run, model, weights, device, data).explain(
-            image, label, prototype
-        )
-        figure = explanation.plot
+        fitted = options.open_run(run, model, weights, device, data)
+        by_concepts = fitted.explain(image, label, prototype)
+        _show_explanation(by_concepts, by_concepts.plot, out)
+
+
+def _show_explanation(explanation: object, plot: Callable[[], Any], out: Path | None) -> None:
     if out is not None:
-        figure().savefig(out, dpi=200)
+        plot().savefig(out, dpi=200)
     options.show(explanation, out)
 
 
@@ -59,12 +62,13 @@ def audit(
         options.require_output(out, run)
     from pcx.audit import findings as audit  # not PCX, whose engine takes a second to import
     from pcx.audit import samples
-    from pcx.prototypes.fitting import Fit
+    from pcx.run.fit import Fit
     from pcx.store.runs import read_run
     from pcx.support.tables import write_csv
 
     store, state = read_run(run)
-    findings = audit.audit(store, fit := Fit.from_state(state), audit.MIN_SCORE, progress=True)
+    fit = Fit.from_state(state, store)
+    findings = audit.audit(store, fit, audit.MIN_SCORE, progress=True)
     if out is not None:
         rate = state["settings"]["false_alarm_rate"]
         write_csv(samples.sample_table(store, fit, findings, rate), out)
@@ -103,14 +107,11 @@ def mark(
     from pcx.estimator import PCX
 
     fitted = PCX.load(run)
-    if concept is not None and name is not None and (label, prototype, mark) == (None,) * 3:
+    is_for_concept = label is None and prototype is None and mark is None
+    is_for_prototype = concept is None and (mark is not None or name is not None)
+    if is_for_concept and concept is not None and name is not None:
         fitted.name_concept(concept, name)
-    elif (
-        label is not None
-        and prototype is not None
-        and concept is None
-        and (mark, name) != (None,) * 2
-    ):
+    elif is_for_prototype and label is not None and prototype is not None:
         fitted.mark(label, prototype, mark, name)
     else:
         raise PCXError(

@@ -55,7 +55,7 @@ def pick_device(device: str | None) -> str:
 
 
 def backend(ray: str | None) -> dict[str, Any]:
-    return {"backend": "ray", "address": ray} if ray else {}
+    return {"backend": "ray" if ray else "local", "address": ray}
 
 
 def require_output(path: Path, *inputs: Path) -> None:
@@ -110,9 +110,9 @@ def open_model(
 
     from pcx.data.preprocessing import Preprocessing, preprocessing_of
 
-    model: Any = _load(name, weights)
-    own = preprocessing_of(model)
-    if own is None and not (size and mean and std):
+    model = _load(name, weights)
+    models_own = preprocessing_of(model)
+    if models_own is None and not (size and mean and std):
         raise ModelError(
             f"{name} does not say how to preprocess images. Give --size, --mean and --std (0 and 1 "
             "for none; three values each for colour), or set model.preprocessing = "
@@ -124,7 +124,7 @@ def open_model(
             changes |= {key: tuple(map(float, text.split(",")))} if text else {}
         except ValueError:
             raise DataError(f"--{key} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
-    model.preprocessing = replace(own or Preprocessing(), **changes)
+    model.preprocessing = replace(models_own or Preprocessing(), **changes)  # type: ignore[assignment]
     return model
 
 
@@ -149,4 +149,4 @@ def open_run(
             f"{path} was not made with a model of a hub. Name the model with "
             "--model (such as FILE.py:FUNCTION) and --weights."
         )
-    return PCX.load(path, _load(name, weights), data, device=pick_device(device))
+    return PCX.load(path, _load(name, weights), data, device=pick_device(device), progress=True)

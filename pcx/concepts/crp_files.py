@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from pcx.concepts.ranking import By, rank
-from pcx.prototypes.bank import by_class
+from pcx.prototypes.matching import by_class
 from pcx.store.reader import RelevanceStore
 
 _SAMPLES = 40
@@ -13,9 +13,16 @@ _MODES: dict[By, str] = {"relevance": "Rel", "activation": "Act"}
 
 
 def export_crp(store: RelevanceStore, folder: str | Path) -> None:
-    """Write every layer of the store, for `FeatureVisualization(..., path=folder)`.
+    """Write each concept's reference samples in the files that zennit-crp reads.
 
     They are its default lists: by the sum over positions, normalised within each sample.
+
+    Parameters
+    ----------
+    store : RelevanceStore
+        Every layer of it is written.
+    folder : str or Path
+        The folder to give to `FeatureVisualization(..., path=folder)`.
     """
     classes = dict(by_class(store.targets))
     for by, mode in _MODES.items():
@@ -30,7 +37,7 @@ def export_crp(store: RelevanceStore, folder: str | Path) -> None:
 def _write(store: RelevanceStore, layer: str, by: By, rows: np.ndarray | None, stem: Path) -> None:
     best = rank(store, layer, slice(None), _SAMPLES, by, rows, as_shares=True)
     needed, places = np.unique(best.rows, return_inverse=True)
-    peaks = store.column(layer, f"{by}_peaks", needed)
+    peaks = store.by_concept(layer, f"{by}_peaks", needed)
     positions = np.take_along_axis(peaks, places.reshape(best.rows.shape), 0).astype(np.int64)
     stem.parent.mkdir(parents=True, exist_ok=True)
     for name, values in {

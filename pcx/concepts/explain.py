@@ -10,8 +10,9 @@ import pandas as pd
 
 from pcx.concepts.explorer import Explorer
 from pcx.data.batches import Inputs, main_input
-from pcx.prototypes.bank import compress
+from pcx.prototypes.matching import compress
 from pcx.run.members import Members
+from pcx.run.verdict import judge
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,12 +29,17 @@ class Explanation:
 
     Attributes
     ----------
-    label, class_name, prototype : what the input is compared with
-    predicted : the name of the class that the model predicts
-    p_value, is_outlier : as from `predict`, had the input been assigned to this prototype
-    distance : the squared Mahalanobis distance, which is `single_concept + combination`
-    concepts : a row for every concept: its `relevance` here, that of the `prototype`, their
-        `difference`, its `usage`, its `single_concept` term and its whole part of the `distance`
+    label, class_name, prototype
+        What the input is compared with.
+    predicted : str
+        The name of the class that the model predicts.
+    p_value, is_outlier
+        As from `predict`. For another class or prototype, how well the input fits that one.
+    distance : float
+        The squared Mahalanobis distance, which is `single_concept + combination`.
+    concepts : DataFrame
+        A row for every concept: its `relevance` here, that of the `prototype`, their
+        `difference`, its `usage`, its `single_concept` term and its whole part of the `distance`.
     """
 
     label: int
@@ -51,14 +57,13 @@ class Explanation:
     _explorer: Explorer = field(kw_only=True)
 
     def _with_usage(self, usage: str) -> list[int]:
-        own = self.concepts[self.concepts["usage"] == usage]
-        size = (
-            own[["relevance", "prototype"]].min(axis=1)
-            if usage == USUAL
-            else own["difference"].abs()
-        )
+        concepts = self.concepts[self.concepts["usage"] == usage]
+        if usage == USUAL:
+            size = concepts[["relevance", "prototype"]].min(axis=1)
+        else:
+            size = concepts["difference"].abs()
         if usage == OVER:  # a concept that merely opposes less than usual is of little interest
-            size = size[own["relevance"] > 0]
+            size = size[concepts["relevance"] > 0]
         return size[size > 0].sort_values(ascending=False, kind="stable").index.tolist()
 
     @property
@@ -73,6 +78,7 @@ class Explanation:
 
     @property
     def under_used(self) -> list[int]:
+        """Concepts over two of their usual deviations below the prototype, largest gap first."""
         return self._with_usage(UNDER)
 
     @property
@@ -97,6 +103,13 @@ class Explanation:
         return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
 
     def sentences(self) -> list[str]:
+        """Put the comparison into words.
+
+        Returns
+        -------
+        list of str
+            The verdict, the main concepts of each usage, and the distance.
+        """
         notes = self._explorer.fit.notes
         target = notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
@@ -111,7 +124,8 @@ class Explanation:
                 f"{notes.concept(c)} ({row.relevance:.1%} here, {row.prototype:.1%} usually)"
                 for c, row in rows.iterrows()
             ]
-            lines += [f"{lead}: {' and '.join(parts)}."] if parts else []
+            if parts:
+                lines.append(f"{lead}: {' and '.join(parts)}.")
         mix = "unusual combinations add" if self.combination >= 0 else "usual combinations take off"
         lines.append(
             f"The squared distance is {self.distance:,.0f}: single concepts make "
@@ -126,25 +140,35 @@ class Explanation:
         return f"<p>{'<br>'.join(map(html.escape, self.sentences()))}</p>"
 
     def plot(self, references: int = 5) -> "Figure":
-        """The input, the prototype, and each concept's heatmap and reference samples."""
+        """Draw the input, the prototype, and each concept's heatmap and reference samples.
+
+        Parameters
+        ----------
+        references : int, default 5
+            The number of training samples in each row.
+
+        Returns
+        -------
+        Figure
+        """
         from pcx.views.explanation import ConceptRow, plot_explanation
 
-        explorer, binding = self._explorer, self._explorer.binding
-        picture = binding.display(main_input(self._inputs)[0])
+        explorer, training = self._explorer, self._explorer.training
+        picture = training.display(main_input(self._inputs)[0])
         typical, crops = [], {}
-        if binding.has_pictures and references > 0:
-            typical = binding.pictures(self._members.typical(self.prototype, references))
+        if training.has_pictures and references > 0:
+            typical = training.pictures(self._members.typical(self.prototype, references))
             crops = explorer.crops(self.shown, count=references)
         rows = [
             ConceptRow(
-                explorer.fit.notes.concept(c),
+                explorer.fit.notes.concept(concept),
                 row.usage,
                 row.relevance,
                 row.prototype,
-                self.heatmaps[c],
-                crops.get(c, []),
+                self.heatmaps[concept],
+                crops.get(concept, []),
             )
-            for c, row in self.concepts.loc[self.shown].iterrows()
+            for concept, row in self.concepts.loc[self.shown].iterrows()
         ]
         lines, name = self.sentences(), explorer.fit.notes.prototype(self.label, self.prototype)
         return plot_explanation(
@@ -155,39 +179,53 @@ class Explanation:
 def explain(
     explorer: Explorer, x: Any, class_: int | str | None, prototype: int | None, rate: float
 ) -> Explanation:
-    inputs, classes, bank = explorer.one_input(x), explorer.store.classes, explorer.fit.bank
-    asked = None if class_ is None else classes.label(class_)
-    predicted, vector, total = explorer.predicted(inputs, asked)
-    members = explorer.members(predicted if asked is None else asked)
-    labels, mixture = np.array([members.label]), bank.mixtures[members.label]
-    if prototype is None:
-        prototype = int(bank.match(labels, vector[None]).prototype[0])
-    prototype = members.require_prototype(prototype)
+    """Compare one input with a prototype; by default with the nearest of its predicted class."""
+    inputs, classes = explorer.model.one_input(x), explorer.store.classes
+    prototypes = explorer.fit.prototypes
+    target = explorer.target(inputs, None if class_ is None else classes.label(class_))
+    members = explorer.members(target.label)
+    labels, mixture = np.array([members.label]), prototypes.mixtures_[members.label]
+    nearest = int(prototypes.match(labels, target.vector[None]).prototype[0])
+    prototype = members.require_prototype(nearest if prototype is None else prototype)
 
-    delta = compress(vector, bank.power) - mixture.means_[prototype]
+    delta = compress(target.vector, prototypes.power) - mixture.means_[prototype]
     precision = mixture.precision_of(prototype)
     parts, single = delta * precision.times(delta), delta**2 * precision.own_terms()
-    score = bank.scores(labels, np.array([max(parts.sum(), 0)]), np.array([total]))
-    p_value = float(explorer.fit.calibration.p_values(score)[0])
+    predicted = int(target.row.prediction[0])
+    if (members.label, prototype) == (predicted, nearest):
+        p_value = judge(target.row, None, explorer.fit, classes.names, rate).p_value[0]
+    else:
+        distance = np.array([max(parts.sum(), 0)])
+        score = prototypes.scores_at(labels, distance, np.array([target.evidence]))
+        p_value = prototypes.calibration_.p_values(score)[0]
 
-    residuals = compress(members.vectors, bank.power) - mixture.means_[members.prototype]
+    residuals = compress(members.vectors, prototypes.power) - mixture.means_[members.prototype]
     unusual = np.abs(delta) > _UNUSUAL_DEVIATIONS * np.sqrt(np.square(residuals).mean(0))
-    difference = vector - members.means[prototype]
-    opposing = -vector > members.means[prototype]  # "under-used" would mislead
+    difference = target.vector - members.means[prototype]
+    opposing = -target.vector > members.means[prototype]  # "under-used" would mislead
+    usage = np.select([~unusual, difference > 0, opposing], [USUAL, OVER, OPPOSING], UNDER)
     concepts = pd.DataFrame(
         {
-            "relevance": vector,
+            "relevance": target.vector,
             "prototype": members.means[prototype],
             "difference": difference,
-            "usage": np.select(
-                [~unusual, difference > 0, opposing], [USUAL, OVER, OPPOSING], UNDER
-            ),
+            "usage": usage,
             "single_concept": single,
             "distance": parts,
         }
-    ).rename_axis("concept")
+    )
     return Explanation(
-        members.label, members.name, classes.names[predicted], prototype, p_value, p_value <= rate,
-        float(parts.sum()), float(single.sum()), float(parts.sum() - single.sum()), concepts,
-        _members=members, _inputs=inputs, _explorer=explorer,
-    )  # fmt: skip
+        label=members.label,
+        class_name=members.name,
+        predicted=classes.names[predicted],
+        prototype=prototype,
+        p_value=float(p_value),
+        is_outlier=bool(p_value <= rate),
+        distance=float(parts.sum()),
+        single_concept=float(single.sum()),
+        combination=float(parts.sum() - single.sum()),
+        concepts=concepts.rename_axis("concept"),
+        _members=members,
+        _inputs=inputs,
+        _explorer=explorer,
+    )

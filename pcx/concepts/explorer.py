@@ -1,47 +1,92 @@
 """The concepts of a fitted run: their samples, and their heatmaps."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from zennit.core import Composite
+from torch import Tensor
 
-from pcx.binding import Binding
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.ranking import By
-from pcx.data.batches import Batch, Inputs, main_input, map_tensors
-from pcx.data.opening import single_input
-from pcx.model.crp import CRP
-from pcx.prototypes.fitting import Fit
-from pcx.relevance.conditional import whole_numbers
+from pcx.concepts.training import TrainingSamples
+from pcx.data.batches import Batch, Inputs, main_input
+from pcx.data.opening import open_source
+from pcx.data.rows import Rows, joined_rows
+from pcx.model.concept_model import ConceptModel
+from pcx.model.extractor import row_of_class
+from pcx.model.stored import can_explain, rows_of
+from pcx.model.tasks import Classification, task_of
+from pcx.relevance.conditional import Propagation, whole_numbers
+from pcx.results import Prediction
+from pcx.run.fit import Fit
 from pcx.run.members import Members, members_of
+from pcx.run.verdict import judge
+from pcx.store.reader import RelevanceStore
 from pcx.support.progress import progress_bar
 
 _CACHED_CROPS = 2_000
 
 
-class Explorer:
-    """What `run.concepts` offers."""
+class Target(NamedTuple):
+    """One input's row, and its concept vector for the class that was asked about."""
 
-    def __init__(
-        self, binding: Binding, fit: Fit, composite: str | Composite | None, progress: bool
-    ) -> None:
-        self.binding, self.fit, self._composite = binding, fit, composite
-        self.progress = progress
-        self.store, self.layer = binding.store, fit.layer
+    row: Rows
+    label: int
+    vector: np.ndarray
+    evidence: float
+
+
+class Explorer:
+    """What `run.concepts` offers: the training samples behind each concept.
+
+    With several layers, the concepts are numbered one layer after the other; see `table`.
+    """
+
+    def __init__(self, model: ConceptModel, store: RelevanceStore, fit: Fit, data: Any) -> None:
+        self.model, self.store, self.fit = model, store, fit
+        self.layers = fit.layers
+        self.training = TrainingSamples(store, model, data)
         self._crops: dict[tuple[int, int, str], np.ndarray] = {}
 
     def __len__(self) -> int:
-        return self.store.n_concepts(self.layer)
+        return self.store.n_concepts(self.layers)
+
+    def table(self) -> pd.DataFrame:
+        """Say where each concept lies.
+
+        Returns
+        -------
+        DataFrame
+            A row for each concept: its `layer`, its `channel` (its number within that layer) and
+            the `name` that you have given it.
+        """
+        layers, channels = self._locate(np.arange(len(self)))
+        names = [self.fit.notes.concept_names.get(concept, "") for concept in range(len(self))]
+        table = pd.DataFrame({"layer": layers, "channel": channels, "name": names})
+        return table.rename_axis("concept")
 
     def references(
         self, concept: int, by: By = "relevance", label: int | str | None = None, count: int = 8
     ) -> pd.DataFrame:
-        """The training samples that use a concept most, overall or within one class."""
+        """Find the training samples that use a concept most.
+
+        Parameters
+        ----------
+        concept : int
+        by : {"relevance", "activation"}, default "relevance"
+            Rank by the concept's share of the relevance, or by its mean activation.
+        label : int or str, optional
+            Look within this class only.
+        count : int, default 8
+
+        Returns
+        -------
+        DataFrame
+            A row for each sample, best first: `index`, `label`, `class_name`, the value, and the
+            `file` if there is one.
+        """
         best = self._rank([concept], by, label, count)
         rows, store = best.rows[:, 0], self.store
         names = [store.classes.names[target] for target in store.targets[rows]]
@@ -50,8 +95,22 @@ class Explorer:
         return pd.DataFrame({**table, by: best.values[:, 0], **files})
 
     def classes_using(self, concept: int, by: By = "relevance", top: int = 10) -> pd.DataFrame:
-        """Inverse search: every class by the mean `value` of its `top` `samples` for a concept."""
-        return ranking.classes_using(self.store, self.layer, self.ids([concept])[0], by, top)
+        """Find the classes that use a concept: the inverse search.
+
+        Parameters
+        ----------
+        concept, by
+            As for `references`.
+        top : int, default 10
+            How many of a class's best samples count.
+
+        Returns
+        -------
+        DataFrame
+            A row for each class, best first: `label`, `class_name`, the mean `value` of its best
+            samples, and those `samples`.
+        """
+        return ranking.classes_using(self.store, self.layers, self.ids([concept])[0], by, top)
 
     def crops(
         self,
@@ -60,55 +119,87 @@ class Explorer:
         label: int | str | None = None,
         count: int = 8,
     ) -> dict[int, list[np.ndarray]]:
-        """Each concept's reference samples, cropped to it. Without the model they are whole."""
+        """Cut each concept's reference samples down to it. Without the model they stay whole.
+
+        Parameters
+        ----------
+        concepts : list of int
+        by, label, count
+            As for `references`.
+
+        Returns
+        -------
+        dict
+            For each concept, pictures of shape (height, width, 3) with values from 0 to 1.
+        """
         best = self._rank(concepts, by, label, count)
-        rows = {
-            int(c): best.rows[best.values[:, i] != 0, i].tolist() for i, c in enumerate(concepts)
+        references = {
+            int(concept): best.rows[best.values[:, column] != 0, column].tolist()
+            for column, concept in enumerate(concepts)
         }
-        if self.binding.model is None:
-            return {concept: self.binding.pictures(own) for concept, own in rows.items()}
+        if not can_explain(self.model):
+            return {concept: self.training.pictures(rows) for concept, rows in references.items()}
         if len(self._crops) > _CACHED_CROPS:
             self._crops.clear()
-        wanted = ((row, concept) for concept, own in rows.items() for row in own)
+        wanted = ((row, concept) for concept, rows in references.items() for row in rows)
         self._make_crops([pair for pair in wanted if (*pair, by) not in self._crops], by)
-        return {c: [self._crops[row, c, by] for row in own] for c, own in rows.items()}
+        return {c: [self._crops[row, c, by] for row in rows] for c, rows in references.items()}
 
     def heatmaps(
         self, x: Any, concepts: Iterable[Any], label: int | str | None = None
     ) -> np.ndarray:
-        inputs = self.one_input(x)
-        target = self.predicted(inputs)[0] if label is None else self.store.classes.label(label)
-        y = {"y": [self.store.classes.outputs[target]]}
+        """Compute the heatmaps of `PCX.heatmaps`."""
+        inputs = self.model.one_input(x)
+        asked = None if label is None else self.store.classes.label(label)
         entries = [concepts] if isinstance(concepts, Mapping | int | np.integer) else concepts
-        conditions = [y | (dict(e) if isinstance(e, Mapping) else {self.layer: e}) for e in entries]
-        return self.crp.heatmaps(inputs, conditions)
+        # A list of concepts from several layers has the sum of each layer's heatmap.
+        summands = [[entry] if isinstance(entry, Mapping) else self._split(entry) for entry in entries]
+        names = [name for each in summands for part in each for name in part if name != "y"]
+        extractor = self.model.extractor(inputs)
+        with self.model.propagation(inputs, names) as propagation:
+            start = {"y": extractor.output_weights(propagation.trace, asked)}
+            maps = [
+                sum(propagation.conditional({**start, **part})[0].cpu().numpy() for part in each)
+                for each in summands
+            ]
+            return np.array(maps) if maps else propagation.heatmap(0, {})[:0].cpu().numpy()
 
     def members(self, label: int | str) -> Members:
+        """Give the training samples behind a class's prototypes."""
         return members_of(self.store, self.fit, label)
 
-    def one_input(self, x: Any) -> Inputs:
-        return map_tensors(single_input(self.binding.open(x)), torch.clone)  # results may be lazy
+    def judge(self, data: Any, false_alarm_rate: float) -> Prediction:
+        """Give the verdicts of `PCX.predict`."""
+        rows, files = rows_of(self.model, data, keep_outputs=self.fit.score is not None)
+        return judge(rows, files, self.fit, self.store.classes.names, false_alarm_rate)
 
-    def predicted(self, inputs: Inputs, label: int | None = None) -> tuple[int, np.ndarray, float]:
-        """One input's prediction, and its vector and total for that class or for `label`."""
-        batch = Batch(inputs, None, np.zeros(1, int))
-        labels, vectors, totals = self.binding.extractor(inputs).predicted(batch, label)
-        return int(labels[0]), vectors[0], float(totals[0])
+    def target(self, inputs: Inputs, label: int | None = None) -> Target:
+        """Explain one input for its prediction, or for the class `label`."""
+        keep_outputs = self.fit.score is not None
+        if label is not None and isinstance(task_of(self.model.task), Classification):
+            source = open_source((inputs, np.array([label])))
+            rows = joined_rows(list(self.model.rows(source, "label", keep_outputs=keep_outputs)))
+        else:
+            source = open_source(inputs)
+            rows = joined_rows(list(self.model.rows(source, keep_outputs=keep_outputs)))
+        place = row_of_class(rows.label.tolist(), label, self.store.classes)
+        vector, evidence = rows.table.vectors()[place], rows.table.totals()[place]
+        return Target(rows[place], int(rows.label[place]), vector, float(evidence))
 
-    @cached_property
-    def crp(self) -> CRP:
-        binding = self.binding
-        return CRP(
-            binding.checked_model(),
-            self._composite,
-            device=binding.device,
-            concept={self.layer: binding.concept},
-            concept_axis={self.layer: binding.concept_axis},
-            output=self.store.fingerprint["output"],
-        )
+    def ids(self, concepts: Any) -> list[int]:
+        """Give these concepts as a list, and refuse numbers that the run does not have."""
+        return whole_numbers(concepts, len(self), f"The concepts of {' and '.join(self.layers)!r}")
 
-    def ids(self, concepts: Sequence[int]) -> list[int]:
-        return whole_numbers(concepts, len(self), f"The concepts of {self.layer!r}")
+    def _locate(self, concepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each concept's layer, and its number within that."""
+        starts = np.cumsum([0, *map(self.store.n_concepts, self.layers)])
+        places = starts.searchsorted(concepts, side="right") - 1
+        return np.array(self.layers, object)[places], concepts - starts[places]
+
+    def _split(self, concepts: Any) -> list[Mapping[str, Any]]:
+        layers, channels = self._locate(np.array(self.ids(concepts), int))
+        present = list(dict.fromkeys(layers)) or self.layers[:1]
+        return [{layer: channels[layers == layer]} for layer in present]
 
     def _rank(
         self, concepts: Sequence[int], by: By, label: int | str | None, count: int
@@ -116,25 +207,31 @@ class Explorer:
         rows = None
         if label is not None:
             rows = np.flatnonzero(self.store.targets == self.store.classes.label(label))
-        return ranking.rank(self.store, self.layer, self.ids(concepts), count, by, rows)
+        return ranking.rank(self.store, self.layers, self.ids(concepts), count, by, rows)
 
     def _make_crops(self, pairs: list[tuple[int, int]], by: By) -> None:
         """A concept's place is the heatmap of its strongest neuron, whatever the class."""
         if not pairs:
             return
-        self.binding.checked_model()
         rows, concepts = np.array(pairs).T
-        peaks = self.store.column(self.layer, f"{by}_peaks", rows)[np.arange(len(rows)), concepts]
-        if self.store.description["random"] or self.binding.training.is_random:
+        layers, channels = self._locate(concepts)
+        all_peaks = self.store.by_concept(self.layers, f"{by}_peaks", rows)
+        peaks = all_peaks[np.arange(len(rows)), concepts]
+        source = self.training.source
+        if self.store.description["random"] or source.is_random:
             peaks[:] = -1  # they were found in another view of each sample
-        batches = self.binding.training.batches_of(self.store.indices[rows], torch.device("cpu"))
-        with progress_bar("Cropping samples", self.progress, total=len(pairs)) as bar:
-            done = 0
-            for batch in batches:
-                own = slice(done, done := done + len(batch.indices))
-                maps = self.crp.neuron_heatmaps(batch.inputs, self.layer, concepts[own], peaks[own])
-                for pair, x, heatmap in zip(
-                    pairs[own], main_input(batch.inputs), maps, strict=True
-                ):
-                    self._crops[*pair, by] = crop_to_concept(self.binding.display(x), heatmap)
-                bar.update(len(maps))
+        device = self.model.heatmap_engine(source.example()).device
+        size = source.batch_size(device)
+        with progress_bar("Cropping samples", self.model.progress, total=len(pairs)) as bar:
+            for layer in dict.fromkeys(layers):
+                places = np.flatnonzero(layers == layer)
+                for some in np.split(places, range(size, len(places), size)):
+                    inputs = self.training.inputs(rows[some])
+                    with self.model.propagation(inputs, [layer]) as propagation:
+                        found = propagation.layers[layer]
+                        maps = propagation.neuron_heatmaps(found, channels[some], peaks[some])
+                    for place, x, heatmap in zip(some, main_input(inputs), maps, strict=True):
+                        picture = self.training.display(x)
+                        crop = crop_to_concept(picture, heatmap.cpu().numpy())
+                        self._crops[*pairs[place], by] = crop
+                    bar.update(len(some))

@@ -13,30 +13,56 @@ from pcx.concepts.ranking import By
 from pcx.concepts.strategies import Strategies
 from pcx.data.batches import main_input
 from pcx.errors import DataError
-from pcx.prototypes.bank import compress
+from pcx.prototypes.matching import compress
 from pcx.views import distributions, gallery, relations
 
 Label = int | str
 
 
 class Figures:
-    """A class is given by its label or its name. No method calls `show`."""
+    """What `run.plot` offers. Each method returns its figure or axes, and none calls `show`."""
 
     def __init__(self, explorer: Explorer) -> None:
-        self._explorer, self._binding, self._fit = explorer, explorer.binding, explorer.fit
+        self._explorer, self._training, self._fit = explorer, explorer.training, explorer.fit
         self._strategies = Strategies(explorer)
 
     def prototypes(self, label: Label, samples: int = 6) -> Figure:
-        """A class's prototypes, each with its share and its most typical training samples."""
+        """Draw a class's prototypes, each with its share and its most typical samples.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        samples : int, default 6
+            How many for each prototype.
+
+        Returns
+        -------
+        Figure
+        """
         members = self._explorer.members(label)
         rows = {
-            name: self._binding.pictures(members.typical(k, samples))
+            name: self._training.pictures(members.typical(k, samples))
             for k, name in enumerate(self._prototype_labels(label, "\n"))
         }
         return gallery.plot_gallery(f"Prototypes of {members.name}", rows)
 
     def concepts(self, label: Label, each: int = 3, references: int = 5) -> Figure:
-        """How much each prototype of a class uses the `each` top concepts of any of them."""
+        """Draw how much each prototype of a class uses its main concepts.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        each : int, default 3
+            How many concepts to take from each prototype.
+        references : int, default 5
+            How many samples show a concept.
+
+        Returns
+        -------
+        Figure
+        """
         explorer, members = self._explorer, self._explorer.members(label)
         concepts = members.top_concepts(each)
         crops = explorer.crops(concepts, count=references)
@@ -44,7 +70,7 @@ class Figures:
             f"Concepts of {members.name}",
             {explorer.fit.notes.concept(concept): crops[concept] for concept in concepts},
             {
-                name: self._binding.pictures(members.typical(k, 1))[0]
+                name: self._training.pictures(members.typical(k, 1))[0]
                 for k, name in enumerate(self._prototype_labels(label, "\n"))
             },
             members.means[:, concepts].T,
@@ -57,13 +83,37 @@ class Figures:
         label: Label | None = None,
         samples: int = 8,
     ) -> Figure:
-        """The samples that use each concept most, cropped to it."""
+        """Draw the samples that use each concept most, cropped to it.
+
+        Parameters
+        ----------
+        concepts : int or list of int
+        by, label
+            As for `run.concepts.references`.
+        samples : int, default 8
+            How many for each concept.
+
+        Returns
+        -------
+        Figure
+        """
         crops = self._explorer.crops(np.ravel(concepts).tolist(), by, label, samples)
         rows = {self._fit.notes.concept(concept): pictures for concept, pictures in crops.items()}
         return gallery.plot_gallery(f"Reference samples, by {by}", rows)
 
     def classes_using(self, concept: int, classes: int = 5, samples: int = 6) -> Figure:
-        """Inverse search: the classes that use a concept most, with their samples."""
+        """Draw the classes that use a concept most, with their samples.
+
+        Parameters
+        ----------
+        concept : int
+        classes, samples : int
+            How many classes, and how many samples of each.
+
+        Returns
+        -------
+        Figure
+        """
         explorer = self._explorer
         rows = {
             f"{row.class_name}\n{row.value:.1%} of relevance": explorer.crops(
@@ -74,8 +124,18 @@ class Figures:
         return gallery.plot_gallery(f"Classes that use {explorer.fit.notes.concept(concept)}", rows)
 
     def heatmaps(self, x: Any, concepts: Any, label: Label | None = None) -> Figure:
-        """One input, and where each concept supports (red) or opposes (blue) the class."""
-        inputs = self._explorer.one_input(x)
+        """Draw one input, and where each concept supports (red) or opposes (blue) the class.
+
+        Parameters
+        ----------
+        x, concepts, label
+            As for `PCX.heatmaps`.
+
+        Returns
+        -------
+        Figure
+        """
+        inputs = self._explorer.model.one_input(x)
         concepts = [concepts] if isinstance(concepts, int | np.integer | dict) else list(concepts)
         maps = self._explorer.heatmaps(inputs, concepts, label)
         notes = self._fit.notes
@@ -84,51 +144,101 @@ class Figures:
             for c in concepts
         )
         titled = dict(zip(names, maps, strict=True))
-        return gallery.plot_heatmaps(self._binding.display(main_input(inputs)[0]), titled)
+        return gallery.plot_heatmaps(self._training.display(main_input(inputs)[0]), titled)
 
     def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
-        """The cross-fitted log-likelihoods of a class's training samples, with `x` marked."""
-        members, marked = self._explorer.members(label), None
+        """Draw the cross-fitted log-likelihoods of a class's training samples.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        x : tensor, image or path, optional
+            An input to highlight.
+        ax : Axes, optional
+            By default a new figure.
+
+        Returns
+        -------
+        Axes
+        """
+        members, highlighted = self._explorer.members(label), None
         if x is not None:
-            match = self._fit.bank.match(np.array([members.label]), self._vector(x, members.label))
-            marked = float(match.log_likelihood[0])
-        values = self._fit.log_likelihood[members.rows]
-        return distributions.plot_likelihoods(members.name, values[np.isfinite(values)], marked, ax)
+            match = self._fit.prototypes.match(np.array([members.label]), self._vector(x, members.label))
+            highlighted = float(match.log_likelihood[0])
+        values = self._fit.prototypes.held_out_likelihoods_[members.rows]
+        return distributions.plot_likelihoods(members.name, values[np.isfinite(values)], highlighted, ax)
 
     def map(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
-        """A class's samples along their two main directions, by prototype, with `x` marked."""
-        members, power = self._explorer.members(label), self._fit.bank.power
+        """Draw a class's samples along their two main directions, coloured by prototype.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        x : tensor, image or path, optional
+            An input to highlight.
+        ax : Axes, optional
+            By default a new figure.
+
+        Returns
+        -------
+        Axes
+        """
+        members, power = self._explorer.members(label), self._fit.prototypes.power
         if min(members.vectors.shape) < 2:
             raise DataError(
                 f"A map needs two samples and two concepts, which {members.name!r} lacks."
             )
         plane = PCA(2, random_state=0)
         points = plane.fit_transform(compress(members.vectors, power))
-        marked = (
-            None
-            if x is None
-            else plane.transform(compress(self._vector(x, members.label), power))[0]
-        )
+        highlighted = None
+        if x is not None:
+            highlighted = plane.transform(compress(self._vector(x, members.label), power))[0]
         names = self._prototype_labels(label, ", ")
-        return distributions.plot_map(members.name, points, members.prototype, names, marked, ax)
+        return distributions.plot_map(members.name, points, members.prototype, names, highlighted, ax)
 
     def similarity(self, labels: list[Label] | None = None, ax: Axes | None = None) -> Axes:
-        """Cosines between all classes, or between the prototypes of the classes `labels`."""
-        strategies = self._strategies
-        table = (
-            strategies.class_similarity()
-            if labels is None
-            else strategies.prototype_similarity(labels)
-        )
+        """Draw the cosines between classes, or between prototypes.
+
+        Parameters
+        ----------
+        labels : list, optional
+            The classes whose prototypes to compare. By default all classes, each as a whole.
+        ax : Axes, optional
+            By default a new figure.
+
+        Returns
+        -------
+        Axes
+        """
+        if labels is None:
+            table = self._strategies.class_similarity()
+        else:
+            table = self._strategies.prototype_similarity(labels)
         return relations.plot_similarity(table, ax)
 
     def hierarchy(self, label: Label, most: int = 5, ax: Axes | None = None) -> Axes:
-        """How a class's samples regroup as its number of prototypes grows."""
+        """Draw how a class's samples regroup as its number of prototypes grows.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        most : int, default 5
+            The largest number of prototypes.
+        ax : Axes, optional
+            By default a new figure.
+
+        Returns
+        -------
+        Axes
+        """
         name = self._explorer.members(label).name
         return relations.plot_hierarchy(name, *self._strategies.hierarchy(label, most), ax)
 
     def _vector(self, x: Any, label: int) -> np.ndarray:
-        return self._explorer.predicted(self._explorer.one_input(x), label)[1][None]
+        return self._explorer.target(self._explorer.model.one_input(x), label).vector[None]
 
     def _prototype_labels(self, label: Label, joint: str) -> list[str]:
         members = self._explorer.members(label)

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pcx.data.table import LayerNames
 from pcx.errors import DataError
-from pcx.prototypes.bank import by_class
+from pcx.prototypes.matching import by_class
 from pcx.store.reader import RelevanceStore
 
 By = Literal["relevance", "activation"]
@@ -24,7 +25,7 @@ class Ranking(NamedTuple):
 
 def rank(
     store: RelevanceStore,
-    layer: str,
+    layer: LayerNames,
     concepts: Sequence[int] | slice,
     count: int,
     by: By = "relevance",
@@ -60,7 +61,7 @@ def rank(
 
 
 def classes_using(
-    store: RelevanceStore, layer: str, concept: int, by: By, top: int
+    store: RelevanceStore, layer: LayerNames, concept: int, by: By, top: int
 ) -> pd.DataFrame:
     """Each class with the mean value of its `top` samples for the concept, and their rows."""
     found = [

@@ -11,10 +11,9 @@ from sklearn.metrics.pairwise import cosine_similarity
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.spray import MAX_SAMPLES, Spray, spray
 from pcx.errors import DataError
-from pcx.prototypes.bank import compress
+from pcx.prototypes.matching import compress
 from pcx.prototypes.selection import count_distinct
 from pcx.support.progress import progress_bar
-from pcx.validation import judge, predicted_rows
 
 Label = int | str
 _HEATMAP_SIDE = 20
@@ -28,12 +27,26 @@ class Hierarchy(NamedTuple):
 
 
 class Strategies:
+    """What `run.strategies` offers: comparisons of prototypes, classes and data sets."""
+
     def __init__(self, explorer: Explorer, false_alarm_rate: float = 0.05) -> None:
         self._explorer, self._rate = explorer, false_alarm_rate
         self._fit, self._store = explorer.fit, explorer.store
 
     def compare(self, first: tuple[Label, int], second: tuple[Label, int]) -> pd.DataFrame:
-        """Each concept's share in two (class, prototype) pairs, the largest difference first."""
+        """Find the concepts that set two prototypes apart.
+
+        Parameters
+        ----------
+        first, second : tuple
+            Each a class and one of its prototypes.
+
+        Returns
+        -------
+        DataFrame
+            A row for each concept, the largest `difference` first, with its share in the `first`
+            and in the `second`.
+        """
         shares = []
         for label, prototype in (first, second):
             members = self._explorer.members(label)
@@ -44,14 +57,31 @@ class Strategies:
         return table.rename_axis("concept").sort_values("difference", key=abs, ascending=False)
 
     def class_similarity(self) -> pd.DataFrame:
-        """Cosines between the classes' mean concept vectors."""
-        classes = map(self._explorer.members, self._fit.bank.mixtures)
+        """Compare the classes' mean concept vectors.
+
+        Returns
+        -------
+        DataFrame of shape (classes, classes)
+            Their cosines.
+        """
+        classes = map(self._explorer.members, self._fit.prototypes.mixtures_)
         names, means = zip(*((c.name, c.vectors.mean(0)) for c in classes), strict=True)
         return pd.DataFrame(cosine_similarity(means), names, names)
 
     def prototype_similarity(self, labels: list[Label] | None = None) -> pd.DataFrame:
-        """Cosines between the prototypes of these classes; by default of all."""
-        classes = map(self._explorer.members, self._fit.bank.mixtures if labels is None else labels)
+        """Compare prototypes with one another.
+
+        Parameters
+        ----------
+        labels : list, optional
+            Their classes. By default all.
+
+        Returns
+        -------
+        DataFrame of shape (prototypes, prototypes)
+            Their cosines.
+        """
+        classes = map(self._explorer.members, self._fit.prototypes.mixtures_ if labels is None else labels)
         keys, means = zip(
             *(((c.name, k), m) for c in classes for k, m in enumerate(c.means)), strict=True
         )
@@ -59,9 +89,22 @@ class Strategies:
         return pd.DataFrame(cosine_similarity(means), index, index)
 
     def hierarchy(self, label: Label, most: int = 5) -> Hierarchy:
-        """Split a class into 1, 2, ... `most` prototypes, and follow its samples."""
+        """Split a class into more and more prototypes, and follow its samples.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        most : int, default 5
+            The largest number of prototypes.
+
+        Returns
+        -------
+        Hierarchy
+            Each sample's prototype at each level (`groups`), and the `flows` between levels.
+        """
         members = self._explorer.members(label)
-        points = compress(members.vectors, self._fit.bank.power)
+        points = compress(members.vectors, self._fit.prototypes.power)
         levels = {1: np.zeros(len(points), int)}
         for count in range(2, min(most, count_distinct(points)) + 1):
             found = KMeans(count, n_init=3, random_state=0).fit_predict(points)
@@ -81,10 +124,20 @@ class Strategies:
         )
 
     def shift(self, data: Any, reference: Any = None) -> pd.DataFrame:
-        """Each prototype's share of `data` and its outlier rate, beside those of `reference`.
+        """See how the use of the prototypes has changed in new data.
 
-        The default reference is the training set, by its cross-fitted scores. The largest change
-        of share comes first.
+        Parameters
+        ----------
+        data
+            As for `PCX.predict`.
+        reference : optional
+            The data to compare with. By default the training set, by its cross-fitted scores.
+
+        Returns
+        -------
+        DataFrame
+            A row for each prototype, the largest `change` first: its `samples`, `share` and
+            `outlier_rate`, and the same for the reference.
         """
         table = self._usage(reference).add_suffix("_reference").join(self._usage(data), how="outer")
         counts = ["samples_reference", "share_reference", "samples", "share"]
@@ -101,8 +154,7 @@ class Strategies:
             flagged = fit.calibration.p_values(fit.outlier_score) <= self._rate
             columns = store.predictions, fit.prototype, flagged
         else:
-            rows = predicted_rows(self._explorer.binding, data, self._explorer.progress)
-            result = judge(rows, fit, store.classes.names, self._rate)
+            result = self._explorer.judge(data, self._rate)
             columns = result.label, result.prototype, result.is_outlier
         samples = pd.DataFrame(dict(zip(("label", "prototype", "flagged"), columns, strict=True)))
         usage = samples.groupby(["label", "prototype"])["flagged"].agg(
@@ -113,17 +165,31 @@ class Strategies:
     def spray(
         self, label: Label, on: Literal["vectors", "heatmaps"] = "vectors", **options: Any
     ) -> Spray:
-        """SpRAy on all samples with this label, in store order. `options` are `pcx.spray`'s."""
+        """Cluster all samples of a class by SpRAy.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        on : {"vectors", "heatmaps"}, default "vectors"
+        **options
+            As for `pcx.spray`.
+
+        Returns
+        -------
+        Spray
+            Its rows are in the order of the store.
+        """
         explorer, label = self._explorer, self._store.classes.label(label)
         rows = np.flatnonzero(self._store.targets == label)
         if on == "vectors":
-            return spray(self._store.vectors(explorer.layer, rows), **options)
+            return spray(self._store.vectors(explorer.layers, rows), **options)
         if on != "heatmaps":
             raise DataError(f"on must be 'vectors' or 'heatmaps', not {on!r}.")
         maps = []
-        for row in progress_bar("Making heatmaps", explorer.progress, rows):
+        for row in progress_bar("Making heatmaps", explorer.model.progress, rows):
             heatmap = torch.from_numpy(
-                explorer.heatmaps(explorer.binding.inputs([row]), [{}], label)
+                explorer.heatmaps(explorer.training.inputs([row]), [{}], label)
             )
             if heatmap.ndim == 3:
                 heatmap = torch.nn.functional.adaptive_avg_pool2d(heatmap, _HEATMAP_SIDE)
@@ -131,10 +197,16 @@ class Strategies:
         return spray(maps, **options)
 
     def spray_ranking(self) -> pd.DataFrame:
-        """Classes of 20 to 10,000 samples by SpRAy's separability, the most suspicious first."""
+        """Rank the classes of 20 to 10,000 samples by SpRAy's separability.
+
+        Returns
+        -------
+        DataFrame
+            A row for each class, the most suspicious first.
+        """
         sizes, rows = np.bincount(self._store.targets), []
         labels = np.flatnonzero((sizes >= 20) & (sizes <= MAX_SAMPLES)).tolist()
-        for label in progress_bar("SpRAy", self._explorer.progress, labels):
+        for label in progress_bar("SpRAy", self._explorer.model.progress, labels):
             result = self.spray(label)
             rows.append(
                 (label, self._store.classes.names[label], result.separability, result.n_clusters)

@@ -12,6 +12,7 @@ from pcx.errors import DataError
 Inputs = Tensor | Mapping[str, Any]
 
 NO_LABEL = -1
+CONTRADICTED = -2  # the labels say that a target is wrong, but name no class in its place
 _LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _MAIN_KEYS = ("pixel_values", "input_ids", "input_values", "inputs_embeds", "image", "x")
 
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     indices: np.ndarray  # each row's place in the data set
 
     def rows(self, rows: slice) -> "Batch":
+        if len(self.indices[rows]) == len(self.indices):
+            return self
         labels = None if self.labels is None else self.labels[rows]
         return Batch(take(self.inputs, rows), labels, self.indices[rows])
 
@@ -71,6 +74,19 @@ def map_tensors(inputs: Inputs, function: Callable[[Tensor], Tensor]) -> Inputs:
 
 def take(inputs: Inputs, rows: Any) -> Inputs:
     return map_tensors(inputs, lambda x: x[rows] if x.ndim else x)
+
+
+def label_tensor(batch: Batch, device: torch.device) -> Tensor | None:
+    """The batch's labels as they are, for a task to read. Images in no class folder have none."""
+    try:
+        labels = torch.as_tensor(batch.labels)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"A task takes labels that form a tensor, but a batch has {batch.labels!r:.80}."
+        ) from error
+    if labels.ndim == 1 and not labels.is_floating_point() and (labels == NO_LABEL).all():
+        return None
+    return labels.to(device)
 
 
 def label_array(batch: Batch) -> np.ndarray:

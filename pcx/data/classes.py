@@ -19,13 +19,16 @@ Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
 
 @dataclass(frozen=True)
 class ClassMap:
-    """`outputs[label]` is the model output for a label, and `names[label]` its name."""
+    """`outputs[label]` is the model output for a label, and `names[label]` its name.
+
+    A task with classes of its own reads all `outputs`, and has other `names`.
+    """
 
     outputs: list[int]
     names: list[str]
 
     def __len__(self) -> int:
-        return len(self.outputs)
+        return len(self.names)
 
     @cached_property
     def output_array(self) -> np.ndarray:
@@ -45,10 +48,15 @@ class ClassMap:
 
     def labels_in(self, wider: "ClassMap") -> list[int]:
         """The label that each of these classes has in a map with more."""
+        if wider.outputs == self.outputs:
+            return list(range(len(self)))
         labels = {output: label for label, output in enumerate(wider.outputs)}
         return [labels[output] for output in self.outputs]
 
     def named_as(self, earlier: "ClassMap") -> "ClassMap":
+        """These classes, under the names that they had in an earlier map."""
+        if len(earlier) != len(earlier.outputs):
+            return self
         pairs = enumerate(zip(earlier.outputs, earlier.names, strict=True))
         known = {output: name for label, (output, name) in pairs if name != str(label)}
         return ClassMap(self.outputs, list(map(known.get, self.outputs, self.names)))
@@ -77,20 +85,20 @@ def map_classes(
     """
     if n_outputs > MAX_CLASSES:
         raise DataError(f"The model has {n_outputs:,} outputs; the limit is {MAX_CLASSES:,}.")
-    own = folders or []
-    if n_outputs == 1000 and is_wordnet(own):
+    folder_names = folders or []
+    if n_outputs == 1000 and is_wordnet(folder_names):
         known = _imagenet()
-        missing = [name for name in own if name.lower() not in known]
+        missing = [name for name in folder_names if name.lower() not in known]
         if missing and classes is None:
             raise DataError(
                 f"The folder {missing[0]} is not one of ImageNet's 1,000 classes. Remove it, "
                 "or pass classes= with the model output for each folder."
             )
         if not missing:
-            classes = [known[name.lower()][0] for name in own] if classes is None else classes
-            own = [known[name.lower()][1] for name in own]
+            classes = [known[name.lower()][0] for name in folder_names] if classes is None else classes
+            folder_names = [known[name.lower()][1] for name in folder_names]
     elif not labelled and not isinstance(classes, Mapping):
-        own = []  # these folders say nothing about the model's outputs
+        folder_names = []  # these folders say nothing about the model's outputs
     outputs = _outputs(classes, folders, n_outputs)
     if names is not None and len(names) != len(outputs):
         raise DataError(
@@ -100,7 +108,7 @@ def map_classes(
     if not output_names or len(output_names) != n_outputs:
         output_names = None
     others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
-    chosen = [str(name) for name in (own if names is None else names)]
+    chosen = [str(name) for name in (folder_names if names is None else names)]
     return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
 
 
@@ -115,8 +123,10 @@ def is_wordnet(folders: list[str] | None) -> bool:
 def _outputs(classes: Classes, folders: list[str] | None, n_outputs: int) -> list[int]:
     if classes is None:
         return list(range(n_outputs))
-    is_mapping = isinstance(classes, Mapping)
-    outputs = _from_mapping(classes, folders) if is_mapping else np.asarray(classes).tolist()  # type: ignore[arg-type]
+    if isinstance(classes, Mapping):
+        outputs = _from_mapping(classes, folders)
+    else:
+        outputs = np.asarray(classes).tolist()
     valid = isinstance(outputs, list) and all(
         type(o) is int and 0 <= o < n_outputs for o in outputs
     )
@@ -148,7 +158,8 @@ def _imagenet() -> dict[str, tuple[int, str]]:
 
 def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     """Why the labels do not seem to mean the outputs that they are mapped to, if so."""
-    labels, predictions = labels[labels != NO_LABEL], predictions[labels != NO_LABEL]
+    labelled = labels > NO_LABEL
+    labels, predictions = labels[labelled], predictions[labelled]
     present, group, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if not len(present):
         return None
@@ -173,6 +184,12 @@ def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
         "model output for each label, check the weights and the preprocessing, or fit by "
         "predicted class (unlabelled=True, --unlabelled)."
     )
+
+
+def require_matching_labels(labels: np.ndarray, predictions: np.ndarray) -> None:
+    """Refuse labels that do not seem to mean the outputs that they are mapped to."""
+    if problem := label_problem(labels, predictions):
+        raise DataError(problem)
 
 
 def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | None) -> None:

@@ -1,5 +1,6 @@
 """Model inputs as pictures, in their true colours."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,8 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from pcx.errors import DataError
+
+Normalisation = tuple[Sequence[float], Sequence[float]]  # the mean and deviation of each channel
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,16 @@ class Display:
     white: np.ndarray
 
     @classmethod
-    def known(cls, mean: list[float], std: list[float]) -> Self:
+    def of(cls, samples: Tensor, normalisation: Normalisation | None) -> Self:
+        """By the normalisation if the images lie within it, and else by their own range."""
+        if normalisation is not None:
+            known = cls.known(*normalisation)
+            if samples.ndim != 4 or known.holds(samples):
+                return known
+        return cls.estimated(samples)
+
+    @classmethod
+    def known(cls, mean: Sequence[float], std: Sequence[float]) -> Self:
         return cls(-np.divide(mean, std), np.divide(np.subtract(1, mean), std))
 
     @classmethod
@@ -48,7 +60,8 @@ class Display:
         return ((x - black) / (white - black) * 255).round().clamp(0, 255)
 
     def to_inputs(self, pixels: Tensor) -> Tensor:
-        black, white = self._ends(pixels := pixels.float())
+        pixels = pixels.float()
+        black, white = self._ends(pixels)
         return pixels * ((white - black) / 255) + black
 
     def _ends(self, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +89,7 @@ def _grey(channels: np.ndarray) -> np.ndarray:
 
 
 def smooth(heatmap: np.ndarray, width: float) -> np.ndarray:
-    """A heatmap for the eye, blurred over `width` of its side. A volume's slices are summed.
+    """A heatmap to look at, blurred over `width` of its side. A volume's slices are summed.
 
     The strided shortcuts of ResNets pile relevance on a grid of single pixels. Capping the
     largest values of a large map first keeps those from outshining the object.

@@ -1,5 +1,6 @@
 """Telling which kind of data the user has passed."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
@@ -64,6 +65,33 @@ def open_source(
     )
 
 
+def with_labels(source: Source, labels: Any) -> Source:
+    """The samples of `source` with other labels, as in scikit-learn's `fit(X, y)`."""
+    if not isinstance(source, Indexed) or source.loader is not None:
+        raise DataError("A loader or a stream brings its own labels. Leave y out.")
+    labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if labels.shape[:1] != (source.size,):
+        raise DataError(f"There are {source.size} inputs, but y has the shape {labels.shape}.")
+    if isinstance(source, InMemory):
+        return InMemory(source.load(source.indices).inputs, labels)
+    relabelled = copy.copy(source)
+    relabelled.dataset, relabelled.class_names = _Relabelled(source.dataset, labels), None
+    if source.files is not None:
+        relabelled.samples = list(zip(source.files, labels.tolist(), strict=True))
+    return relabelled
+
+
+class _Relabelled(torchdata.Dataset[tuple[Inputs, Any]]):
+    def __init__(self, dataset: Any, labels: np.ndarray) -> None:
+        self.dataset, self.labels = dataset, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Inputs, Any]:
+        return split_batch(self.dataset[index])[0], self.labels[index]
+
+
 def single_input(data: Any, model: nn.Module | None = None) -> Inputs:
     """The batch of the one sample that `data` holds."""
     source = open_source(data, model)
@@ -81,13 +109,11 @@ def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> S
             "pcx does not know how to preprocess image files for this model or run. Pass a "
             "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
         )
-    path = (
-        data.root
-        if isinstance(data, Split)
-        else data[0]
-        if isinstance(data, list) and len(data) == 1
-        else data
-    )
+    path = data
+    if isinstance(data, Split):
+        path = data.root
+    elif isinstance(data, list) and len(data) == 1:
+        path = data[0]
     if isinstance(path, str | Path) and is_label_list(Path(path)):
         return Indexed(label_list(Path(path), transform))
     if isinstance(data, Split):  # plain class folders are whichever split is asked for
@@ -133,7 +159,7 @@ def _ndim(value: Any) -> int:
 
 def _sampled(loader: torchdata.DataLoader[Any]) -> np.ndarray:
     """Every index that a loader can draw, once each: shuffling and `drop_last` lose nothing."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, torchdata.SequentialSampler | torchdata.RandomSampler):
         return np.arange(len(sampler.data_source))
     if isinstance(sampler, torchdata.WeightedRandomSampler):

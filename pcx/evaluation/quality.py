@@ -18,7 +18,7 @@ from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.evaluation import prototype_metrics as metrics
 from pcx.extraction.extractor import Extractor, build_extractor
-from pcx.prototypes.bank import by_class
+from pcx.prototypes.matching import by_class
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.replay import Replay

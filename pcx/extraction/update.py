@@ -1,37 +1,66 @@
 """The rows of a store for data that has grown: copied where an earlier store has them."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from pcx.data.batches import NO_LABEL
+from pcx.data.classes import Classes, is_wordnet
 from pcx.data.sources import Indexed, Source
+from pcx.data.table import Columns, column_rows, layer_group
 from pcx.errors import DataError, MismatchError
-from pcx.extraction.extractor import Extractor
-from pcx.extraction.rows import extracted_rows
+from pcx.extraction.workers import StoreRows
 from pcx.store.files import require_match
+from pcx.store.metadata import Fingerprint
 from pcx.store.reader import RelevanceStore
-from pcx.store.writer import Columns, column_rows
 from pcx.support.pool import Pool
 
 _NEW, _LONGEST_RUN = -1, 1_024
 _REFIT = "Its vectors cannot be reused. Fit anew."
 
 
+def classes_after_growth(classes: Classes, earlier: RelevanceStore, source: Source) -> Classes:
+    """The model outputs of data that has grown, if they follow from the earlier `classes`."""
+    folders = source.class_names or []
+    if isinstance(classes, Mapping) and folders and all(name in classes for name in folders):
+        return classes
+    if is_wordnet(folders) and not is_wordnet(earlier.classes.names):
+        return None
+    earlier_labels = {}
+    if earlier.files is not None:
+        labels, rows = np.unique(earlier.labels, return_index=True)
+        earlier_folders = [file.partition("/")[0] for file in earlier.files[rows]]
+        earlier_labels = dict(zip(earlier_folders, labels, strict=True))
+    shifted = any(earlier_labels.get(name, label) != label for label, name in enumerate(folders))
+    is_labelled = earlier.fingerprint["target"] == "label"
+    if is_labelled and (shifted or len(folders) > len(earlier.classes.outputs)):
+        raise DataError("The data has new classes. Pass classes= (--classes) for all of them.")
+    return earlier.classes.outputs
+
+
+def can_reuse_rows(earlier: RelevanceStore, fingerprint: Fingerprint) -> bool:
+    """Whether the earlier store has one row for each sample, with the columns of a new one."""
+    has_columns = earlier.has(f"{layer_group(earlier.layers[0])}/norms")
+    same_layers = earlier.layers == fingerprint["layers"]
+    # Kept logits have a column for each class.
+    same_outputs = earlier.fingerprint["outputs"] == fingerprint["outputs"] and (
+        not fingerprint["outputs"] or earlier.classes.outputs == fingerprint["classes"]
+    )
+    return has_columns and same_layers and same_outputs and not fingerprint.get("task")
+
+
 def updated_rows(
-    extractor: Extractor,
-    source: Source,
-    fingerprint: dict[str, Any],
+    rows: StoreRows,
+    fingerprint: Fingerprint,
     earlier: RelevanceStore,
     start: int,
     pool: Pool | None,
 ) -> Iterator[Columns]:
     """From row `start` on, in order."""
+    source, extractor = rows.source, rows.extractor
     if not isinstance(source, Indexed):
         raise DataError("Updating needs data that can be read by index: a Dataset or a folder.")
-    if len(earlier.layers) > 1:
-        raise MismatchError(f"{earlier.path} holds several layers, and only one can be updated.")
     may_differ = "classes", "preprocessing", "data or preprocessing"  # the vectors are compared
     same = {key: value for key, value in fingerprint.items() if key not in may_differ}
     require_match(earlier.fingerprint, same, earlier.path, _REFIT)
@@ -41,12 +70,10 @@ def updated_rows(
         )
     relabel = np.array([*earlier.classes.labels_in(extractor.classes), NO_LABEL])
     origins = _origins(source, earlier, relabel, fingerprint["target"] == "label")
-    _require_same_vectors(extractor, source, earlier, origins, relabel)
+    _require_same_vectors(rows, source, earlier, origins)
     origins, indices = origins[start:], source.indices[start:]
     fresh = source.restricted(indices[origins == _NEW])
-    batches = (
-        extracted_rows(extractor, fresh, fingerprint["target"], 0, pool) if fresh.size else iter(())
-    )
+    batches = replace(rows, source=fresh).extracted(0, pool) if fresh.size else iter(())
     waiting: Columns = {"samples/index": np.empty(0)}
     row = 0
     while row < len(origins):
@@ -57,13 +84,14 @@ def updated_rows(
             columns, waiting = column_rows(waiting, 0, count), column_rows(waiting, count, None)
         else:
             count = _leading(ahead == ahead[0] + np.arange(len(ahead)))
-            columns, own = earlier.columns(ahead[0], ahead[0] + count), indices[row : row + count]
+            columns = earlier.columns_between(ahead[0], ahead[0] + count)
+            copied = indices[row : row + count]
             for name in ("samples/prediction", "samples/target"):
                 columns[name] = relabel[columns[name]]
-            columns["samples/index"] = own
+            columns["samples/index"] = copied
             if source.samples is not None:
-                columns["samples/label"] = np.array([source.samples[index][1] for index in own])
-                columns["samples/checksum"] = source.checksums_of(own)
+                columns["samples/label"] = np.array([source.samples[index][1] for index in copied])
+                columns["samples/checksum"] = source.checksums_of(copied)
         row += count
         yield columns
 
@@ -77,7 +105,7 @@ def _origins(
 ) -> np.ndarray:
     """Each sample's row in the earlier store. Files are found by name, other samples by index."""
     if source.samples is not None and earlier.files is not None:
-        known: Any = {name: row for row, name in enumerate(earlier.files)}
+        known = {name: row for row, name in enumerate(earlier.files)}
         origins = np.array([known.get(name, _NEW) for name in source.relative_files() or ()])
         indices, rows = source.indices[origins != _NEW], origins[origins != _NEW]
         same = (
@@ -104,19 +132,15 @@ def _origins(
 
 
 def _require_same_vectors(
-    extractor: Extractor,
-    source: Indexed,
-    earlier: RelevanceStore,
-    origins: np.ndarray,
-    relabel: np.ndarray,
+    rows: StoreRows, source: Indexed, earlier: RelevanceStore, origins: np.ndarray
 ) -> None:
     """A file is the same whatever its transform, so one is extracted again."""
     if source.is_random or earlier.description["random"]:
         return
     place = int((origins != _NEW).argmax())
-    row, batch = origins[[place]], source.load(source.indices[[place]])
-    vector = extractor.predicted(batch, int(relabel[earlier.targets[row[0]]]))[1]
-    if np.abs(vector - earlier.vectors(earlier.layers[0], row)).sum() > (
-        0.2 if extractor.engine.dtype else 0.01
-    ):
+    (columns,) = replace(rows, source=source.restricted(source.indices[[place]])).extracted()
+    name = f"{layer_group(earlier.layers[0])}/activations"
+    stored = earlier.read(name, origins[[place]])
+    tolerance = 0.2 if rows.extractor.engine.dtype else 0.01
+    if np.abs(columns[name] - stored).sum() > tolerance * np.abs(stored).sum():
         raise MismatchError(f"{earlier.path} was made with other preprocessing. {_REFIT}")

@@ -4,54 +4,85 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import nn
 from zennit.core import Composite
 
 from pcx.data.batches import map_tensors
-from pcx.data.opening import open_source
 from pcx.errors import ModelError
-from pcx.relevance.engine import Engine
+from pcx.model.concept_model import ConceptModel
+from pcx.relevance.engine import one_hot
 from pcx.relevance.private import own_torch_state
 
 _SAMPLES = 4  # every layer's output is kept, so memory sets the limit
 
 
 def check(
-    model: nn.Module,
+    model: Any,
     batch: Any,
     *,
-    composite: str | Composite = "epsilon",
+    composite: str | Composite | None = None,
     device: str | torch.device | None = None,
     output: int | str | None = None,
 ) -> pd.DataFrame:
-    """List the layers that can be explained, in running order, from four samples.
+    """List the layers that can be explained, and how much of the logit reaches each.
 
-    Columns: `layer`, `type`, `shape` (of one sample), `concepts`, `share` (of the predicted
-    logits that reaches the layer; biases absorb the rest), `bypassed` (by a skip connection or a
-    parallel branch) and `default` (the choice of `layer=None`).
+    Parameters
+    ----------
+    model : nn.Module, ConceptModel or fitted PCX
+    batch : tensor, Dataset, DataLoader or path
+        Real inputs, of which four are used.
+    composite, device, output : optional
+        As for `ConceptModel`. By default those of `model`.
 
-    Raises `UnsupportedOperationError` if an operation between input and logits has no rule.
+    Returns
+    -------
+    DataFrame
+        A row for each layer, in running order: `layer`, `type`, `shape` (of one sample),
+        `concepts`, `share` (of the predicted logits that reaches the layer; biases absorb the
+        rest), `bypassed` (by a skip connection or a parallel branch) and `default` (the choice of
+        `layer=None`).
+
+    Raises
+    ------
+    UnsupportedOperationError
+        If an operation between input and logits has no rule.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    >>> check(model, torch.rand(4, 4))["concepts"].tolist()
+    [8, 8, 3]
     """
-    inputs = map_tensors(open_source(batch, model).example(_SAMPLES), lambda x: x[:_SAMPLES])
-    engine = Engine(model, inputs, composite, device=device, output=output)
+    concept_model = ConceptModel.of(model, composite=composite, device=device, output=output)
+    inputs = map_tensors(concept_model.open(batch).example(_SAMPLES), lambda x: x[:_SAMPLES])
+    engine = concept_model.engine(inputs)
     if not engine.network.rules.is_lrp:
         raise ModelError(
             f"{engine.composite!r} does not distribute the logit. Use an LRP composite."
         )
-    layers, default = engine.layers.usable(), engine.layers.default()
+    # Named layers come with their axis of concepts, which may be unclear otherwise.
+    named = concept_model.find_layers(engine) if concept_model.layers else []
+    by_site = {layer.site: layer for layer in [*engine.layers.usable(), *named]}
+    layers = [by_site[site] for site in engine.layers.all if site in by_site]
+    default = engine.layers.default() if not named or engine.layers.hidden() else None
     with own_torch_state(engine.device):
         trace = engine.forward(inputs, layers, to_input=True)
-        logits, outputs = trace.logits.detach().max(1)
-        totals = [concepts.totals for concepts in engine.concepts(trace, layers, outputs)]
+        candidates = trace.logits.detach()
+        if concept_model.class_map is not None:
+            outputs = concept_model.class_map.output_array
+            candidates = torch.full_like(candidates, -torch.inf)
+            candidates[:, outputs] = trace.logits.detach()[:, outputs]
+        logits, predicted = candidates.max(1)
+        scores = engine.concepts(trace, layers, one_hot(trace, predicted))
     return pd.DataFrame(
         {
             "layer": layer.name,
             "type": type(engine.network.modules[layer.site.module]).__name__,
             "shape": tuple(n for i, n in enumerate(layer.shape) if i != layer.batch_axis),
             "concepts": layer.concepts,
-            "share": float((total * logits.sign()).sum() / logits.abs().sum()),
+            "share": float((concepts.totals * logits.sign()).sum() / logits.abs().sum()),
             "bypassed": layer.bypassed,
-            "default": layer == default,
+            "default": default is not None and layer.site == default.site,
         }
-        for layer, total in zip(layers, totals, strict=True)
+        for layer, concepts in zip(layers, scores, strict=True)
     )

@@ -1,29 +1,22 @@
-"""Plain forward passes at the engine's speed."""
+"""Plain forward passes at the engine's speed, for models that outlive any one call."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from pcx.errors import DataError
+from pcx.model.concept_model import ConceptModel
+from pcx.relevance.engine import input_error
 from pcx.relevance.network import Network
-from pcx.relevance.private import own_torch_state, private_copy, weights_version
+from pcx.relevance.private import own_torch_state, private_copy
 
 T = TypeVar("T")
-_MADE: WeakKeyDictionary[nn.Module, tuple[Any, dict[Hashable, Any]]] = WeakKeyDictionary()
 
 
 def remembered(model: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, kept until the model's weights change. The result must not refer to the model."""
-    marks = weights_version(model)
-    if model not in _MADE or _MADE[model][0] != marks:
-        _MADE[model] = marks, {}
-    made = _MADE[model][1]
-    if key not in made:
-        made[key] = make()
-    return made[key]
+    return ConceptModel._shared(model).cached(key, make)
 
 
 def fast_inference(model: nn.Module) -> Callable[[Tensor], Any]:
@@ -39,12 +32,9 @@ def fast_inference(model: nn.Module) -> Callable[[Tensor], Any]:
         try:
             with own_torch_state(network.device):
                 return network.infer(x)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise DataError(
-                f"The model fails on a batch of shape {tuple(x.shape)} ({x.dtype}): {error}\n"
-                "Check that the inputs have a batch axis and the model's preprocessing."
-            ) from error
+            raise input_error(x, error) from error
 
     return run

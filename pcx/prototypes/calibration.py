@@ -46,9 +46,9 @@ def fit_scale(labels: np.ndarray, measures: np.ndarray, classes: int) -> tuple[S
     known = ~np.isnan(measures)
     overall = np.nan_to_num(measures).sum(0) / known.sum(0).clip(1)
     values = np.nan_to_num(measures - overall)
-    own = np.stack([known, values, values**2])  # count, sum and sum of squares of one sample
+    moments = np.stack([known, values, values**2])  # count, sum and sum of squares of one sample
     sums = np.zeros((3, classes, 2))
-    np.add.at(sums.swapaxes(0, 1), labels, own.swapaxes(0, 1))
+    np.add.at(sums.swapaxes(0, 1), labels, moments.swapaxes(0, 1))
 
     def scatter(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (sums[2] - sums[1] ** 2 / sums[0].clip(1)).clip(0), (sums[0] - 1).clip(0)
@@ -63,8 +63,8 @@ def fit_scale(labels: np.ndarray, measures: np.ndarray, classes: int) -> tuple[S
         variance = (squares + _PRIOR_FOR_SPREAD * pooled) / (freedom + _PRIOR_FOR_SPREAD)
         return Scale(overall + sums[1] / (sums[0] + _PRIOR_FOR_MEAN), np.sqrt(variance))
 
-    without_own = scale(sums[:, labels] - own)
-    return scale(sums), without_own.standardise(np.arange(len(labels)), measures)
+    without_each = scale(sums[:, labels] - moments)
+    return scale(sums), without_each.standardise(np.arange(len(labels)), measures)
 
 
 @dataclass

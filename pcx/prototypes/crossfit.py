@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.cluster import KMeans
 
-from pcx.prototypes.bank import Match, compress
+from pcx.prototypes.matching import Match, compress
 from pcx.prototypes.mixture import PrototypeMixture
 from pcx.prototypes.selection import choose_groups, count_distinct
 
@@ -29,43 +29,53 @@ class ClassJob(NamedTuple):
     settings: MixtureSettings
     power: float
     vectors: np.ndarray  # of everything that is predicted as the class
-    totals: np.ndarray
-    fitted: np.ndarray  # the rows to fit on
-    members: np.ndarray  # as for `fit_class`
+    usable: np.ndarray  # a mask of those to fit on
+    groups: np.ndarray  # vectors of one group are held out together
 
 
 def run_job(job: ClassJob) -> tuple[dict[str, Any], dict[str, Any]]:
     """The mixture, and the results for each row, as plain values."""
-    queries = compress(job.vectors, job.power)
-    vectors = queries[job.fitted]
-    mixture, match = fit_class(job.settings, vectors, queries, job.members)
-    own = {"prototype": mixture.measure(queries)[1].argmax(1), "variance": vectors.var(0).mean()}
-    return mixture.state(), match._asdict() | own | {"totals": job.totals}
+    points = compress(job.vectors, job.power)
+    mixture, held_out = fit_class(job.settings, points, job.usable, job.groups)
+    return mixture.state(), {
+        "prototype": mixture.measure(points)[1].argmax(1),
+        "distance": held_out.distance,
+        "log_likelihood": held_out.log_likelihood,
+        "variance": points[job.usable].var(0).mean(),
+    }
+
+
+def folds_of(groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """A random fold for each sample, which is the same within a group."""
+    names, group = np.unique(groups, return_inverse=True)
+    return (np.random.default_rng(seed).permutation(len(names)) % folds)[group]
 
 
 def fit_class(
-    settings: MixtureSettings, vectors: np.ndarray, queries: np.ndarray, members: np.ndarray
+    settings: MixtureSettings, points: np.ndarray, usable: np.ndarray, groups: np.ndarray
 ) -> tuple[PrototypeMixture, Match]:
-    """Fit `vectors`, and match each query to a mixture that was fitted without its sample.
+    """Fit the usable points, and match each point to a mixture that has not seen its group.
 
-    `members` gives each query's row in `vectors`, or -1 if its sample is not among them.
     Prototypes are numbered from the most to the least common.
     """
+    vectors = points[usable]
     start = choose_groups(vectors, settings.seed) if settings.prototypes is None else None
     if start is None and len(vectors) > _LARGE and settings.reg_covar == "auto":
         start = _k_means(settings, vectors)  # one sample hardly moves them, so all folds share them
     mixture = _by_weight(_fit(settings, vectors, start))
-    match = Match.none(len(queries))
-    if (others := np.flatnonzero(members < 0)).size:
-        match.fill(others, mixture, queries[others])
+    match = Match.none(len(points))
+    was_seen = np.isin(groups, groups[usable])
+    if not was_seen.all():
+        match.fill(np.flatnonzero(~was_seen), mixture, points[~was_seen])
     # Large classes lose little by leaving out more at a time.
     folds = 10 if len(vectors) < 300 else 5
-    fold = np.random.default_rng(settings.seed).permutation(len(vectors)) % folds
+    fold = np.full(len(points), -1)
+    fold[was_seen] = folds_of(groups[was_seen], folds, settings.seed)
     for number in range(folds):
-        rows, kept = np.flatnonzero((members >= 0) & (fold[members] == number)), fold != number
+        rows, kept = np.flatnonzero(fold == number), fold[usable] != number
         if rows.size and kept.any():
             rest = _fit(settings, vectors[kept], None if start is None else start[kept])
-            match.fill(rows, rest, queries[rows])
+            match.fill(rows, rest, points[rows])
     return mixture, match
 
 

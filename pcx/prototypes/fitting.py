@@ -1,205 +1,107 @@
-"""From stored vectors to calibrated prototypes. Only the classes in work are in memory."""
+"""The mixtures of all classes. Only the classes in work are in memory."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 from sklearn.exceptions import ConvergenceWarning
 
 from pcx.errors import DataError
-from pcx.prototypes.bank import NO_PROTOTYPE, POWER, Match, PrototypeBank, by_class
-from pcx.prototypes.calibration import Calibration, fit_scale, measures_of, outlier_scores
 from pcx.prototypes.crossfit import FEW_SAMPLES, ClassJob, MixtureSettings, run_job
-from pcx.prototypes.mixtures import Mixtures
-from pcx.run.notes import Notes
-from pcx.store.classes import ClassFolder
-from pcx.store.reader import RelevanceStore
+from pcx.prototypes.matching import NO_PROTOTYPE, Match, by_class
 from pcx.support.pool import Pool
 from pcx.support.progress import progress_bar
 
-IN_MEMORY_VALUES = 20_000_000  # samples times concepts; larger fits keep their classes on disk
+State = dict[str, Any]
 
 
-class Views(NamedTuple):
-    """Changed views of stored samples, as `predict` sees them."""
+class TrainingSet(NamedTuple):
+    """Vectors that are read when they are needed, and an entry for each in the arrays."""
 
-    rows: np.ndarray  # of their samples in the store
-    labels: np.ndarray
-    vectors: np.ndarray
-    totals: np.ndarray
-
-
-@dataclass
-class Fit:
-    """The prototypes, and how each stored sample fares as if it were new."""
-
-    layer: str
-    bank: PrototypeBank
-    calibration: Calibration
-    prototype: np.ndarray  # among those of the sample's predicted class
-    log_likelihood: np.ndarray  # cross-fitted, for the predicted class
-    outlier_score: np.ndarray  # likewise
-    notes: Notes = field(default_factory=Notes)
-
-    def has_same(self, label: int, other: "Fit", other_label: int) -> bool:
-        """Whether a class has the same prototypes in both fits."""
-        if other_label not in other.bank.mixtures:
-            return False
-        own, theirs = self.bank.mixtures.means(label), other.bank.mixtures.means(other_label)
-        return own.shape == theirs.shape and np.allclose(own, theirs, atol=1e-5)
-
-    def notes_apply_to(self, other: "Fit") -> bool:
-        """Whether every prototype with a name or a mark is the same in `other`."""
-        return all(
-            self.has_same(c, other, c) for c, _ in self.notes.marks | self.notes.prototype_names
-        )
-
-    def adopt_notes(self, earlier: "Fit", relabel: list[int]) -> None:
-        """Take the notes of an earlier fit, but for those on prototypes that have changed."""
-        notes, self.notes.concept_names = earlier.notes, earlier.notes.concept_names
-        for key in notes.marks | notes.prototype_names:
-            label, prototype = key
-            if earlier.has_same(label, self, relabel[label]):
-                said = notes.marks.get(key), notes.prototype_names.get(key)
-                self.notes.set_prototype((relabel[label], prototype), *said)
-            else:
-                warnings.warn(
-                    f"The prototypes of label {relabel[label]} have changed, so the note on its "
-                    f"{notes.prototype(*key)} is dropped. Mark the new one.",
-                    stacklevel=3,
-                )
-
-    def state(self) -> dict[str, Any]:
-        samples = {k: getattr(self, k) for k in ("prototype", "log_likelihood", "outlier_score")}
-        calibration = {"kind": self.calibration.kind, "scores": self.calibration.scores}
-        return {
-            "layer": self.layer,
-            "calibration": calibration,
-            "samples": samples,
-            "notes": self.notes.state(),
-        } | self.bank.state()
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        bank, calibration = PrototypeBank.from_state(state), Calibration(**state["calibration"])
-        return cls(
-            state["layer"],
-            bank,
-            calibration,
-            **state["samples"],
-            notes=Notes.from_state(state["notes"]),
-        )
+    read: Callable[[np.ndarray], np.ndarray]
+    labels: np.ndarray  # positions in `classes`
+    evidence: np.ndarray
+    usable: np.ndarray  # the others are scored, but do not shape the prototypes
+    groups: np.ndarray  # samples of one group are held out together
+    classes: np.ndarray
 
 
-def usable(store: RelevanceStore, layer: str) -> np.ndarray:
-    """The rows that prototypes are fitted on: correct predictions with some relevance."""
-    return (store.targets == store.predictions) & (store.totals(layer) != 0)
+class ClassFiles(Protocol):
+    """Keeps finished classes out of memory, and through an interruption."""
+
+    def finished(self, label: int) -> State | None:
+        """A class's results for its samples, if it has been added."""
+
+    def add(self, label: int, mixture: State, samples: State) -> object:
+        """Keep a class."""
+
+    def mixtures(self) -> Mapping[str, State]:
+        """The mixtures of the classes, by label."""
 
 
-def fit_prototypes(
-    store: RelevanceStore,
-    layer: str,
+class FittedClasses(NamedTuple):
+    states: Mapping[str, State]  # each class's mixture
+    prototype: np.ndarray  # of each sample
+    held_out: Match  # of each sample, from a mixture that was fitted without it
+
+
+def fit_classes(
+    training: TrainingSet,
     settings: list[MixtureSettings],
-    power: float = POWER,
-    views: Views | None = None,
-    progress: bool = False,
-    pool: Pool | None = None,
-) -> tuple[Fit, np.ndarray]:
-    """The fit, calibrated by cross-fitting, and the cross-fitted outlier scores of `views`."""
-    classes, count = _Classes(store, layer, power, views), len(store)
-    held_out, totals = Match.none(len(classes.labels)), np.zeros(len(classes.labels))
-    prototype = np.full(len(totals), NO_PROTOTYPE)
-    variances: list[float] = []
-    states: Any = {}
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=ConvergenceWarning))
-        if count * store.n_concepts(layer) > IN_MEMORY_VALUES:
-            key = xxhash.xxh3_64(repr((store.id, layer, settings, power)).encode())
-            key.update(b"" if views is None else views.vectors.tobytes())
-            states = stack.enter_context(ClassFolder.beside(store, key.hexdigest()))
-        bar = stack.enter_context(
-            progress_bar("Fitting classes", progress, total=len(classes.rows))
+    power: float,
+    files: ClassFiles | None,
+    pool: Pool,
+    progress: bool,
+) -> FittedClasses:
+    """Fit every class that has usable samples. `settings` is by label."""
+    if not training.usable.any():
+        raise DataError(
+            "No sample is both predicted correctly and has relevance at this layer, so there "
+            "is nothing to fit. Check the labels (classes=) and the layer (pcx.check)."
         )
-        # Small classes come last, since they borrow the variance of the others.
-        for small in (False, True):
-            own = {
-                c: settings[c] for c in classes.rows if (classes.sizes[c] < FEW_SAMPLES) == small
-            }
-            if small and any(variances):
-                ridge = 2 * float(np.mean(np.sort(variances)))
-                own |= {
-                    c: r._replace(reg_covar=ridge) for c, r in own.items() if r.reg_covar == "auto"
-                }
-            results: Any = _results(classes, own, states, pool or Pool())
-            for label, found in stack.enter_context(closing(results)):
-                rows = classes.rows[label]
-                held_out.distance[rows] = found["distance"]
-                held_out.log_likelihood[rows] = found["log_likelihood"]
-                prototype[rows], totals[rows] = found["prototype"], found["totals"]
-                variances += [] if small else [found["variance"]]
+    sizes = np.bincount(training.labels[training.usable], minlength=len(settings))
+    class_rows = {label: rows for label, rows in by_class(training.labels) if sizes[label]}
+    prototype = np.full(len(training.labels), NO_PROTOTYPE)
+    held_out = Match.none(len(training.labels))
+    states: dict[str, State] = {}
+
+    def job(label: int, ridge: float | None) -> ClassJob:
+        rows, chosen = class_rows[label], settings[label]
+        if ridge and chosen.reg_covar == "auto":
+            chosen = chosen._replace(reg_covar=ridge)
+        vectors = training.read(rows)
+        return ClassJob(chosen, power, vectors, training.usable[rows], training.groups[rows])
+
+    def results(labels: list[int], ridge: float | None) -> Generator[tuple[int, State], None, None]:
+        finished = {label: None if files is None else files.finished(label) for label in labels}
+        yield from ((label, samples) for label, samples in finished.items() if samples)
+        waiting = [label for label in labels if not finished[label]]
+        with closing(pool.map(run_job, (job(label, ridge) for label in waiting))) as fitted:
+            for label, (mixture, samples) in zip(waiting, fitted, strict=False):
+                if files is None:
+                    states[str(label)] = mixture
+                else:
+                    files.add(label, mixture, samples)
+                yield label, samples
+
+    def fit(labels: list[int], ridge: float | None) -> list[float]:
+        variances = []
+        with closing(results(labels, ridge)) as classes:
+            for label, samples in classes:
+                rows = class_rows[label]
+                prototype[rows] = samples["prototype"]
+                held_out.distance[rows] = samples["distance"]
+                held_out.log_likelihood[rows] = samples["log_likelihood"]
+                variances.append(samples["variance"])
                 bar.update()
-    labels, measures = classes.labels, measures_of(held_out.distance, totals)
-    known = classes.sizes[store.predictions] > 0
-    scale, standardised = fit_scale(
-        store.predictions, np.where(known[:, None], measures[:count], np.nan), len(store.classes)
-    )
-    bank, scores = PrototypeBank(Mixtures(states), scale, power), outlier_scores(standardised)
-    calibration = Calibration("cross-fitted", scores)
-    fit = Fit(layer, bank, calibration, prototype[:count], held_out.log_likelihood[:count], scores)
-    return fit, bank.scores(labels[count:], held_out.distance[count:], totals[count:])
+        return variances
 
-
-class _Classes:
-    """The stored samples, and after them any views, by predicted class."""
-
-    def __init__(
-        self, store: RelevanceStore, layer: str, power: float, views: Views | None
-    ) -> None:
-        self.store, self.layer, self.power, self.views = store, layer, power, views
-        self.used = usable(store, layer)
-        if not self.used.any():
-            raise DataError(
-                "No sample is both predicted correctly and has relevance at this layer, so there "
-                "is nothing to fit. Check the labels (classes=) and the layer (pcx.check)."
-            )
-        self.labels = store.predictions if views is None else np.r_[store.predictions, views.labels]
-        self.sizes = np.bincount(store.predictions[self.used], minlength=len(store.classes))
-        self.rows = {label: rows for label, rows in by_class(self.labels) if self.sizes[label]}
-
-    def job(self, label: int, settings: MixtureSettings) -> ClassJob:
-        rows, count = self.rows[label], len(self.store)
-        origins = own = rows[rows < count]
-        vectors, totals = self.store.as_predicted(self.layer, own)
-        if (views := self.views) is not None:
-            extra = rows[rows >= count] - count
-            origins, totals = np.r_[own, views.rows[extra]], np.r_[totals, views.totals[extra]]
-            vectors = np.vstack([vectors, views.vectors[extra]])
-        fitted = own[self.used[own]]
-        members = np.where(np.isin(origins, fitted), fitted.searchsorted(origins), -1)
-        return ClassJob(
-            settings, self.power, vectors, totals, np.flatnonzero(self.used[own]), members
-        )
-
-
-def _results(
-    classes: _Classes, settings: dict[int, MixtureSettings], states: Any, pool: Pool
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each class's results for its samples. Its mixture goes into `states`."""
-    on_disk, todo = isinstance(states, ClassFolder), []
-    for label in settings:
-        if on_disk and (samples := states.finished(label)):
-            yield label, samples
-        else:
-            todo.append(label)
-    jobs = (classes.job(label, settings[label]) for label in todo)
-    with closing(pool.map(run_job, jobs)) as fitted:  # type: ignore[type-var]
-        for label, (mixture, samples) in zip(todo, fitted, strict=False):
-            if on_disk:
-                states.add(label, mixture, samples)
-            else:
-                states[str(label)] = mixture
-            yield label, samples
+    bar = progress_bar("Fitting classes", progress, total=len(class_rows))
+    with bar, warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # Small classes come last, since they borrow the variance of the others.
+        variances = fit([label for label in class_rows if sizes[label] >= FEW_SAMPLES], None)
+        ridge = 2 * float(np.mean(np.sort(variances))) if variances else None
+        fit([label for label in class_rows if sizes[label] < FEW_SAMPLES], ridge)
+    return FittedClasses(states if files is None else files.mixtures(), prototype, held_out)

@@ -1,52 +1,48 @@
 """The mixtures of all classes, of which only those in use are in memory."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from pcx.prototypes.mixture import PrototypeMixture
-from pcx.store.classes import ClassFolder
-from pcx.store.runs import RunShelf, Shelf
 
 WHOLE_BYTES = 64_000_000  # up to this, all are read at once, and no longer need their file
 _CACHE_BYTES = 1_000_000_000
 
 
+@runtime_checkable
+class LazyStates(Protocol):
+    """Mixtures that are read when they are asked for."""
+
+    size: int  # of all, in bytes
+    is_temporary: bool
+
+    def read(self, label: str, name: str = "") -> Any:
+        """A class's mixture, or one array of it."""
+
+
 class Mixtures(Mapping[int, PrototypeMixture]):
-    """By label."""
+    """Each class's mixture, by label."""
 
     def __init__(self, states: Mapping[str, Any]) -> None:
         self._labels = dict.fromkeys(sorted(map(int, states)))
         self._recent: dict[int, PrototypeMixture] = {}
-        self._read_from(states)
+        self.read_from(states)
 
-    def _read_from(self, states: Mapping[str, Any]) -> None:
+    def read_from(self, states: Mapping[str, Any]) -> None:
+        """Take the same mixtures from another place from now on."""
         self.states, self._room = states, len(states)
-        if isinstance(states, Shelf) and states.size <= WHOLE_BYTES:
+        if isinstance(states, LazyStates) and states.size <= WHOLE_BYTES:
             self.states = dict(states)
-        elif isinstance(states, Shelf):
+        elif isinstance(states, LazyStates):
             self._room = max(1, _CACHE_BYTES * len(states) // states.size)
 
-    @contextmanager
-    def moving_to(self, path: Path) -> Iterator[None]:
-        """Around saving: the run file takes the place of a fit's folder, unless saving fails."""
-        folder = self.states if isinstance(self.states, ClassFolder) else None
-        try:
-            yield
-        except BaseException:
-            if folder is not None:
-                folder.keep()
-            raise
-        if folder is not None:
-            self._read_from(RunShelf(path))
-
     def __getstate__(self) -> dict[str, Any]:
-        """A copy may outlive the folder."""
-        own = isinstance(self.states, ClassFolder)
-        return vars(self) | ({"states": dict(self.states)} if own else {})
+        """A copy may outlive a temporary folder."""
+        if isinstance(self.states, LazyStates) and self.states.is_temporary:
+            return vars(self) | {"states": dict(self.states)}
+        return vars(self)
 
     def __getitem__(self, label: int) -> PrototypeMixture:
         if label not in self._labels:
@@ -60,8 +56,8 @@ class Mixtures(Mapping[int, PrototypeMixture]):
         return mixture
 
     def means(self, label: int) -> np.ndarray:
-        """Without reading the covariance."""
-        if isinstance(self.states, Shelf):
+        """A class's means, without reading its covariance."""
+        if isinstance(self.states, LazyStates):
             return self.states.read(str(label), "means")
         return self.states[str(label)]["means"]
 

@@ -18,20 +18,23 @@ _SAMPLES_EACH = 8  # the fewest samples, on average, behind a prototype that is 
 _FOLDS, _PATIENCE = 3, 3
 
 
-def prototype_counts(asked: Any, classes: ClassMap) -> list[int | None]:
-    """The number of prototypes for each label, from `n_prototypes`. None lets pcx choose."""
-    counts = [asked] * len(classes)
-    if isinstance(asked, Mapping):
-        given = {classes.label(key): count for key, count in asked.items()}
-        counts = [given.get(label, "auto") for label in range(len(classes))]
-    if not all(
-        count == "auto" or (isinstance(count, Integral) and int(count) > 0) for count in counts
-    ):
+def prototype_count(asked: Any) -> int | None:
+    """One class's number of prototypes. None lets pcx choose."""
+    if isinstance(asked, str) and asked == "auto":
+        return None
+    if not isinstance(asked, Integral) or int(asked) < 1:
         raise PCXError(
             "n_prototypes must be a positive whole number, 'auto', or a mapping from classes to "
             f"those, not {asked!r}."
         )
-    return [None if count == "auto" else int(count) for count in counts]
+    return int(asked)
+
+
+def by_label(asked: Any, classes: ClassMap) -> Any:
+    """`n_prototypes`, with labels in place of any class names."""
+    if isinstance(asked, Mapping):
+        return {classes.label(key): count for key, count in asked.items()}
+    return asked
 
 
 def principal_scores(vectors: np.ndarray, count: int, seed: int) -> np.ndarray:

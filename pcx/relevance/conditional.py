@@ -10,19 +10,22 @@ from torch import Tensor
 
 from pcx.data.batches import Inputs, main_input
 from pcx.errors import ModelError
+from pcx.relevance import graph
+from pcx.relevance.bases import part_of
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.redirect import nonzero
 
+Condition = Mapping[str, Any]
 Masks = Mapping[Layer, Tensor]
 
 
 class Propagation:
     """One forward pass, shared by any number of conditions. Use it inside `own_torch_state`."""
 
-    def __init__(self, engine: Engine, inputs: Inputs, layers: Sequence[Layer]) -> None:
-        self.engine = engine
-        self.trace = engine.forward(inputs, layers, to_input=True)
+    def __init__(self, engine: Engine, inputs: Inputs, layers: Mapping[str, Layer]) -> None:
+        self.engine, self.layers = engine, layers
+        self.trace = engine.forward(inputs, list(layers.values()), to_input=True)
         self._tokens = not main_input(inputs).is_floating_point()
         if not self.trace.source.requires_grad:
             raise ModelError("Heatmaps need floating-point inputs, or tokens that are embedded.")
@@ -32,9 +35,15 @@ class Propagation:
         return self.trace.recorded[layer.site]
 
     def mask(self, layer: Layer, concepts: Any) -> Tensor:
-        """Ones at these concepts of the layer, zeros elsewhere."""
+        """The share of each neuron that belongs to these concepts: for channels, one or zero."""
         ids = whole_numbers(concepts, layer.concepts, f"The concepts of {layer.name!r}")
         activation = self.activation(layer)
+        if layer.basis is not None:
+            channels = layer.concepts_first(activation.detach())
+            shares = part_of(layer.basis, channels, ids) / channels
+            mask = torch.empty_like(activation)
+            layer.concepts_first(mask).copy_(shares.masked_fill(channels == 0, 0))
+            return mask
         if layer.definition is not None:
             mask = torch.ones(activation.shape, dtype=activation.dtype, device=activation.device)
             for sample in range(len(mask)):
@@ -53,12 +62,57 @@ class Propagation:
             relevance = nonzero(source) * signal
         return relevance.sum(-1 if self._tokens else 1) if relevance.ndim > 2 else relevance
 
+    def conditional(self, condition: Condition, exclude_parallel: bool = True) -> Tensor:
+        """The heatmap for a condition such as `{"y": [281], "layer4": [7, 9]}`."""
+        masks = {
+            self.layers[name]: self.mask(self.layers[name], concepts)
+            for name, concepts in condition.items()
+            if name != "y"
+        }
+        return self.heatmap(condition.get("y"), masks, exclude_parallel)
+
+    def neuron_heatmaps(self, layer: Layer, concepts: np.ndarray, positions: np.ndarray) -> Tensor:
+        """For each input of the batch, what drives one concept at one flat position; -1 is all."""
+        activation = self.activation(layer).detach()
+        mask = torch.zeros_like(activation)
+        by_sample = layer.concepts_first(mask).movedim(1, -1)
+        for sample, (concept, position) in enumerate(zip(concepts, positions, strict=True)):
+            place: tuple[int, ...] = ()
+            if position >= 0 and layer.definition is None:
+                grid = by_sample.shape[1:-1]
+                place = tuple(map(int, np.unravel_index(min(position, grid.numel() - 1), grid)))
+            if layer.has_channels:
+                by_sample[sample][place][..., concept] = 1
+            else:
+                whole = layer.concepts_first(self.mask(layer, concept)).movedim(1, -1)
+                by_sample[sample][place] = whole[sample][place]
+        # A neuron's relevance is its activation, which may be negative.
+        return self.heatmap(None, {layer: mask * activation.sign()})
+
+    def direction_heatmap(self, layer: Layer, vector: np.ndarray) -> Tensor:
+        """What drives a layer's positive activations along `vector`."""
+        activation = self.activation(layer)
+        mask = (activation > 0).to(activation.dtype)
+        layer.concepts_first(mask).movedim(1, -1).mul_(mask.new_tensor(vector))
+        return self.heatmap(None, {layer: mask}).relu()
+
+    def feeding(self, layer: Layer) -> list[Layer]:
+        """Those of the recorded layers that feed this one with none of the others in between."""
+        top = self.activation(layer).grad_fn
+        assert top is not None
+        others = {
+            node: each
+            for each in self.layers.values()
+            if (node := self.activation(each).grad_fn) not in (top, None)
+        }
+        return [others[node] for node in graph.below(top, stop_at=others) if node in others]
+
     def relevance(self, outputs: Any, masks: Masks, layers: Sequence[Layer]) -> list[Tensor]:
         """Each of `layers`' concept sums, with relevance that bypasses the masks included."""
         activations = [self.activation(layer) for layer in layers]
         signals = self._signals(outputs, masks, False, activations)
         return [
-            layer.flat(self.engine.read(activation, signal)).sum(2)
+            self.engine.concept_relevance(layer, activation, signal).sum(2)
             for layer, activation, signal in zip(layers, activations, signals, strict=True)
         ]
 
@@ -70,14 +124,13 @@ class Propagation:
         if outputs is None:
             if not layers:
                 raise ModelError("A condition needs a class ('y') or a layer with its concepts.")
-            top = self.activation(first := layers.pop(0))
+            first = layers.pop(0)
+            top = self.activation(first)
             signal, key = self.engine.start(top, masks[first]), None
         else:
             top = self.trace.logits
-            key = tuple(whole_numbers(outputs, self.engine.n_outputs, "The model outputs ('y')"))
-            selected = torch.zeros_like(top)
-            selected[:, list(key)] = 1
-            signal = self.engine.start(top, selected)
+            weights = self._output_weights(outputs)
+            signal, key = self.engine.start(top, weights), weights.cpu().numpy().tobytes()
         with ExitStack() as stack:
             for layer in layers:
                 activation = self.activation(layer)
@@ -89,6 +142,15 @@ class Propagation:
             return torch.autograd.grad(
                 top, targets, signal, retain_graph=True, materialize_grads=True
             )
+
+    def _output_weights(self, outputs: Any) -> Tensor:
+        """`outputs` lists model outputs, or is a floating-point tensor with a weight for each."""
+        logits = self.trace.logits
+        if isinstance(outputs, Tensor) and outputs.is_floating_point():
+            return outputs.to(logits).expand_as(logits)
+        weights = torch.zeros_like(logits)
+        weights[:, whole_numbers(outputs, self.engine.n_outputs, "The model outputs ('y')")] = 1
+        return weights
 
     def _down_to(self, layer: Layer, top: Tensor, signal: Tensor, key: Any) -> Tensor:
         """The way from the logits to a layer is the same for all its concepts, and is gone once."""

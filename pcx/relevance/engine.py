@@ -11,6 +11,7 @@ from zennit.core import Composite
 from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.relevance import graph
+from pcx.relevance.bases import relevance_of
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.layers import Layer, Layers
 from pcx.relevance.network import Network, Trace
@@ -27,6 +28,7 @@ class ConceptScores(NamedTuple):
 
     vectors: Tensor  # (samples, concepts); L1-normalised, except for activation scores
     totals: Tensor  # (samples,) signed sum before normalising
+    norms: Tensor  # (samples,) what the vectors were divided by
     maps: Tensor  # (samples, concepts, positions)
 
 
@@ -45,7 +47,8 @@ class Engine:
     ) -> None:
         if precision not in PRECISIONS:
             raise ModelError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
-        if (values := main_input(example)[0].numel()) > MAX_INPUT_VALUES:
+        values = main_input(example)[0].numel()
+        if values > MAX_INPUT_VALUES:
             raise DataError(f"A sample has {values:,} values; the limit is {MAX_INPUT_VALUES:,}.")
         self.dtype = PRECISIONS[precision]
         with torch.inference_mode(False):
@@ -78,11 +81,7 @@ class Engine:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, IndexError, AssertionError) as error:
-            x = main_input(pair)
-            raise DataError(
-                f"The model fails on a batch of shape {tuple(x.shape)} ({x.dtype}): {error}\n"
-                "Check that the inputs have a batch axis and the model's preprocessing."
-            ) from error
+            raise input_error(main_input(pair), error) from error
 
     def _require_same_logits(self, trace: Trace, output: object) -> None:
         assert self.network.output is not None
@@ -118,11 +117,18 @@ class Engine:
         `axis` and `concept` define the concepts, for all layers or as mappings by layer.
         """
 
-        def own(option: Any, name: str | None) -> Any:
-            return option.get(name) if isinstance(option, Mapping) else option
-
-        layers = [self.layers.find(name, own(axis, name), own(concept, name)) for name in names]
+        layers = [
+            self.layers.find(name, for_layer(axis, name), for_layer(concept, name))
+            for name in names
+        ]
+        rules = self.network.rules
+        is_product = rules.is_lrp or rules.name == "input_x_gradient"
         for layer in layers:
+            if layer.basis is not None and not (is_product or rules.name in ACTIVATION_SCORES):
+                raise ModelError(
+                    f"{rules.name!r} gives no relevance that a basis could share out. Use an LRP "
+                    "composite."
+                )
             if layer.concepts > MAX_CONCEPTS:
                 raise ModelError(
                     f"{layer.name!r} has {layer.concepts:,} concepts; the limit is "
@@ -179,30 +185,55 @@ class Engine:
             return activation.detach().float() * signal
         return signal.float()
 
+    def concept_relevance(self, layer: Layer, activation: Tensor, signal: Tensor) -> Tensor:
+        """Each concept's relevance, as `(samples, concepts, positions)`."""
+        if layer.basis is None:
+            return layer.flat(self.read(activation, signal))
+        return relevance_of(layer.basis, layer.flat(activation), layer.flat(signal))
+
     def concepts(
-        self, trace: Trace, layers: Sequence[Layer], outputs: Tensor
+        self, trace: Trace, layers: Sequence[Layer], weights: Tensor
     ) -> list[ConceptScores]:
-        """Each layer's concept scores for each sample's model output, or mean of a row of them."""
+        """Each layer's concept scores for a weighted sum of each sample's logits."""
         activations = [trace.recorded[layer.site] for layer in layers]
         if self.composite in ACTIVATION_SCORES:
-            pool = torch.amax if self.composite == "max_activation" else torch.mean
-            maps = [x.flat(a.detach().float()) for x, a in zip(layers, activations, strict=True)]
-            return [ConceptScores(pool(m, 2), pool(m, 2).sum(1), m) for m in maps]
-        rows = outputs.reshape(len(outputs), -1)
-        selected = torch.zeros_like(trace.logits).scatter_(1, rows, 1 / rows.shape[1])
+            return list(map(self._activation_scores, layers, activations))
+        weights = weights.to(trace.logits)
         signals = torch.autograd.grad(
             trace.logits,
             activations,
-            self.start((trace.logits * selected).sum(1, keepdim=True), selected),
+            self.start((trace.logits * weights).sum(1, keepdim=True), weights),
             retain_graph=True,
             materialize_grads=True,
         )
         results = []
-        for layer, activation, signal in zip(layers, activations, signals, strict=True):
-            relevance = layer.flat(self.read(activation, signal))
+        for relevance in map(self.concept_relevance, layers, activations, signals):
             sums = relevance.sum(2)
-            results.append(ConceptScores(normalise(sums), sums.sum(1), relevance))
+            results.append(ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance))
         return results
+
+    def _activation_scores(self, layer: Layer, activation: Tensor) -> ConceptScores:
+        maps = layer.codes(activation.detach().float())
+        pooled = maps.amax(2) if self.composite == "max_activation" else maps.mean(2)
+        return ConceptScores(pooled, pooled.sum(1), torch.ones_like(pooled[:, 0]), maps)
+
+
+def input_error(x: Tensor, error: Exception) -> DataError:
+    """The error for a batch that the model itself refuses."""
+    return DataError(
+        f"The model fails on a batch of shape {tuple(x.shape)} ({x.dtype}): {error}\n"
+        "Check that the inputs have a batch axis and the model's preprocessing."
+    )
+
+
+def for_layer(option: Any, name: str | None) -> Any:
+    """A layer's value of an option that is given for all layers, or as a mapping by layer."""
+    return option.get(name) if isinstance(option, Mapping) else option
+
+
+def one_hot(trace: Trace, outputs: Tensor) -> Tensor:
+    """The weights that select one model output of each sample."""
+    return torch.zeros_like(trace.logits).scatter_(1, outputs[:, None], 1)
 
 
 def normalise(sums: Tensor) -> Tensor:

@@ -5,14 +5,16 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from pcx.errors import ModelError
 from pcx.relevance import graph
+from pcx.relevance.bases import ConceptBasis, codes_of
 from pcx.relevance.network import Network, Site, Trace
+from pcx.relevance.private import private_copy
 
 _NAME = re.compile(r"(?P<module>.*?)(@(?P<call>\d+))?(\[(?P<part>\w+)\])?")
 
@@ -27,6 +29,8 @@ class Layer:
     reached: bool  # whether the logits depend on it
     bypassed: bool  # whether some path from the input to the logits avoids it
     definition: Any = field(default=None, compare=False)  # a zennit-crp Concept, if not channels
+    basis: ConceptBasis | None = field(default=None, compare=False)
+    device: torch.device | None = field(default=None, compare=False)
 
     @property
     def usable(self) -> bool:
@@ -34,24 +38,34 @@ class Layer:
 
     @cached_property
     def concepts(self) -> int:
-        if self.definition is not None:
-            return self.flat(torch.ones(self.shape)).shape[1]
+        if self.definition is not None or self.basis is not None:
+            return self.codes(torch.ones(self.shape, device=self.device)).shape[1]
         assert self.axis is not None
         return self.shape[self.axis]
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether the concepts are the layer's channels."""
+        return self.definition is None and self.basis is None
+
     def concepts_first(self, tensor: Tensor) -> Tensor:
-        """A view of this layer's tensor as `(samples, concepts, *positions)`."""
+        """A view of this layer's tensor as `(samples, channels, *positions)`."""
         assert self.batch_axis is not None and self.axis is not None
         return tensor.movedim((self.batch_axis, self.axis), (0, 1))
 
     def flat(self, tensor: Tensor) -> Tensor:
-        """This layer's tensor as `(samples, concepts, positions)`."""
+        """A value for each neuron, as `(samples, concepts, positions)`. A basis plays no part."""
         if self.definition is not None:
             sums = self.definition.attribute(
                 tensor.contiguous(), layer_name=self.name, abs_norm=False
             )
             return sums.unsqueeze(-1)
         return self.concepts_first(tensor).unsqueeze(-1).flatten(2)
+
+    def codes(self, activation: Tensor) -> Tensor:
+        """How active each concept is, as `(samples, concepts, positions)`."""
+        channels = self.flat(activation)
+        return channels if self.basis is None else codes_of(self.basis, channels)
 
 
 class Layers:
@@ -76,8 +90,8 @@ class Layers:
             axis = 1 if tensor.ndim == 2 else trace.site_info[site].role.axis
             self.all[site] = Layer(
                 self._name(site), site, shape, batch_axis, None if axis == batch_axis else axis,
-                reached=node in reached, bypassed=node not in main_path,
-            )  # fmt: skip
+                reached=node in reached, bypassed=node not in main_path, device=tensor.device,
+            )
         self.site_info = trace.site_info
         self._hidden = {
             s for s, seen in self.site_info.items() if seen.layers_before < trace.layers_run
@@ -90,6 +104,10 @@ class Layers:
     def usable(self) -> list[Layer]:
         return [layer for layer in self.all.values() if layer.usable and layer.axis is not None]
 
+    def hidden(self) -> list[Layer]:
+        """The usable layers that another layer with weights comes after."""
+        return [layer for layer in self.usable() if layer.site in self._hidden]
+
     def default(self) -> Layer:
         """The last feature map that all paths cross; without feature maps, the last hidden layer.
 
@@ -98,7 +116,7 @@ class Layers:
         """
         if self._declared is not None:
             return self.all[self._site(self._declared)]
-        hidden = [layer for layer in self.usable() if layer.site in self._hidden]
+        hidden = self.hidden()
         if not hidden:
             raise ModelError(
                 "No module of this model returns a hidden layer that the logits depend on. "
@@ -128,9 +146,14 @@ class Layers:
                 f"{name!r} returns the shape {layer.shape}, which lacks an axis of samples or "
                 "of concepts. pcx.check lists the usable layers."
             )
+        if isinstance(definition, ConceptBasis):
+            return _with_basis(self.find(name, axis), definition)
         if definition is not None:
             if not all(callable(getattr(definition, m, None)) for m in ("attribute", "mask")):
-                raise ModelError(f"concept= takes a zennit-crp Concept, not {definition!r}.")
+                raise ModelError(
+                    "basis= takes an object with the methods encode and decode, and concept= a "
+                    f"zennit-crp Concept, not {definition!r}."
+                )
             if type(definition).__name__ != "ChannelConcept":
                 return replace(layer, axis=layer.axis or 1, definition=definition)
             axis = 1
@@ -183,6 +206,24 @@ class Layers:
         close = difflib.get_close_matches(name, list(self._modules), cutoff=0.5)
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise ModelError(f"The model has no layer {name!r}.{hint} pcx.check lists all layers.")
+
+
+def _with_basis(layer: Layer, basis: ConceptBasis) -> Layer:
+    if isinstance(basis, nn.Module):
+        basis = cast(ConceptBasis, private_copy(basis, layer.device))
+    sample = torch.ones(2, layer.concepts, device=layer.device)
+    try:
+        rebuilt = basis.decode(basis.encode(sample))
+        problem = None if rebuilt.shape == sample.shape else f"it rebuilds {tuple(rebuilt.shape)}"
+    except (RuntimeError, TypeError, AttributeError) as error:
+        problem = str(error)
+    if problem:
+        raise ModelError(
+            f"The basis does not fit {layer.name!r}, which has {layer.concepts} channels: "
+            f"{problem}. encode must turn (positions, channels) into one tensor of codes, and "
+            "decode those back."
+        )
+    return replace(layer, basis=basis)
 
 
 def _node(tensor: Tensor) -> torch.autograd.graph.Node | None:

@@ -70,13 +70,13 @@ class UpperNetwork:
 
     def edited(self, inputs: Inputs, edit: Callable[[Tensor], Tensor], samples: int = 0) -> Tensor:
         """Logits of a whole pass, in which `edit` changes the layer's values."""
-        layer: Any = self.layer
+        layer = self.layer
 
-        def in_own_layout(output: Tensor) -> Tensor:
-            changed = edit(layer.concepts_first(output)).movedim(
-                (0, 1), (layer.batch_axis, layer.axis)
-            )
+        def in_model_layout(output: Tensor) -> Tensor:
+            assert layer.batch_axis is not None and layer.axis is not None
+            changed = edit(layer.concepts_first(output))
+            changed = changed.movedim((0, 1), (layer.batch_axis, layer.axis))
             return changed.clone(memory_format=torch.contiguous_format)
 
-        with editing(self.model, layer.site, in_own_layout, self.before_own_hooks):
+        with editing(self.model, layer.site, in_model_layout, self.before_own_hooks):
             return plain_logits(self.model, self._place(inputs), self._output, samples)

@@ -19,13 +19,13 @@ _FINDINGS_SHOWN = 30
 
 def write_report(path: Path, explorer: Explorer, summary: Summary, audit: Audit) -> Path:
     path = page_path(path)
-    content, labels = Content(explorer), list(explorer.fit.bank.mixtures)
+    content, labels = Content(explorer), list(explorer.fit.prototypes.mixtures_)
     findings = [content.finding(row) for row in audit.findings.head(_FINDINGS_SHOWN).itertuples()]
     folder = path.with_name(f"{path.stem}_classes") if len(labels) > CLASSES_IN_ONE_FILE else None
     pages = {}
-    for label in progress_bar("Writing the report", explorer.progress, labels):
-        own = audit.findings[audit.findings["label"] == label].itertuples()
-        page = render("class.html", **content.class_page(label), findings=list(own))
+    for label in progress_bar("Writing the report", explorer.model.progress, labels):
+        of_class = audit.findings[audit.findings["label"] == label].itertuples()
+        page = render("class.html", **content.class_page(label), findings=list(of_class))
         if folder is None:
             pages[label] = Markup(page)
         else:  # a script, since browsers do not let a page on disk fetch other files
@@ -40,6 +40,6 @@ def write_report(path: Path, explorer: Explorer, summary: Summary, audit: Audit)
         "report.html",
         summary=summary.lines, findings=findings, total=len(audit), classes=classes, pages=pages,
         folder=quote(folder.name) if folder else "", has_pictures=content.has_pictures,
-    )  # fmt: skip
+    )
     write_page(path, page)
     return path

@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pcx.audit.faults import SHORTCUT
+from pcx.audit.findings import rows_of_finding
+from pcx.model.stored import can_explain
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.figures import Figures
 from pcx.views.pictures import figure_uri, picture_uri
@@ -17,22 +19,22 @@ class Content:
     """Pictures are left out without the training samples, and heatmaps without the model."""
 
     def __init__(self, explorer: Explorer) -> None:
-        self.explorer, self.binding = explorer, explorer.binding
+        self.explorer, self.training = explorer, explorer.training
         self.store, self.fit = explorer.store, explorer.fit
-        self.has_pictures = self.binding.has_pictures
+        self.has_pictures = self.training.has_pictures
 
     def finding(self, finding: Any) -> dict[str, Any]:
-        rows = self.store.indices.searchsorted(finding.samples[:_SAMPLES])
+        rows = rows_of_finding(self.store, finding)[:_SAMPLES]
         samples, heatmaps = self._samples(rows), []
-        if finding.kind == SHORTCUT and self.has_pictures and self.binding.model is not None:
+        if finding.kind == SHORTCUT and self.has_pictures and can_explain(self.explorer.model):
             for row, picture, sample in zip(
-                rows, self.binding.pictures(rows), samples, strict=True
+                rows, self.training.pictures(rows), samples, strict=True
             ):
-                inputs = self.binding.inputs([row])
+                inputs = self.training.inputs([row])
                 heatmap = self.explorer.heatmaps(inputs, finding.concepts[:1], finding.label)[0]
                 heatmaps.append({**sample, "uri": picture_uri(picture, heatmap)})
         concept = self.fit.notes.concept(finding.concepts[0])
-        extra = {"concept": concept, "has_page": finding.label in self.fit.bank.mixtures}
+        extra = {"concept": concept, "has_page": finding.label in self.fit.prototypes.mixtures_}
         return {**finding._asdict(), "shown": samples, "heatmaps": heatmaps, **extra}
 
     def class_page(self, label: int) -> dict[str, Any]:
@@ -85,9 +87,7 @@ class Content:
     def _samples(self, rows: np.ndarray) -> list[dict[str, Any]]:
         files, indices = self.store.files, self.store.indices
         names = [f"sample {indices[row]}" if files is None else files[row] for row in rows]
-        uris: Any = (
-            map(picture_uri, self.binding.pictures(rows))
-            if self.has_pictures
-            else [None] * len(rows)
-        )
+        if not self.has_pictures:
+            return [{"name": name, "uri": None} for name in names]
+        uris = map(picture_uri, self.training.pictures(rows))
         return [{"name": name, "uri": uri} for name, uri in zip(names, uris, strict=True)]

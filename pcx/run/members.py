@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.metrics.pairwise import euclidean_distances
 
 from pcx.errors import DataError
-from pcx.prototypes.bank import compress
-from pcx.prototypes.fitting import Fit, usable
+from pcx.prototypes.matching import compress
+from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
 
@@ -28,10 +28,11 @@ class Members:
 
     def typical(self, prototype: int, count: int) -> np.ndarray:
         """The rows of the prototype's samples that lie nearest to its mean."""
-        own = self.prototype == prototype
-        own |= not own.any()
-        distances = euclidean_distances(self.vectors[own], self.means[[prototype]])[:, 0]
-        return self.rows[own][np.argsort(distances, kind="stable")[:count]]
+        candidates = self.prototype == prototype
+        if not candidates.any():
+            candidates = np.ones(len(self.rows), bool)
+        distances = euclidean_distances(self.vectors[candidates], self.means[[prototype]])[:, 0]
+        return self.rows[candidates][np.argsort(distances, kind="stable")[:count]]
 
     def top_concepts(self, each: int) -> list[int]:
         """The `each` largest concepts of every prototype, and the one that sets it apart."""
@@ -51,14 +52,14 @@ class Members:
 def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:
     label = store.classes.label(class_)
     name = store.classes.names[label]
-    if label not in fit.bank.mixtures:
+    if label not in fit.prototypes.mixtures_:
         raise DataError(
             f"The class {name!r} has no prototypes, since no training sample was correctly "
             "predicted as it. The summary lists the classes that have some."
         )
-    rows = np.flatnonzero(usable(store, fit.layer) & (store.targets == label))
-    vectors, prototype = store.vectors(fit.layer, rows), fit.prototype[rows]
-    means = compress(fit.bank.mixtures.means(label), 1 / fit.bank.power)
+    rows = np.flatnonzero(fit.usable(store) & (store.targets == label))
+    vectors, prototype = store.vectors(fit.layers, rows), fit.prototype[rows]
+    means = compress(fit.prototypes.mixtures_.means(label), 1 / fit.prototypes.power)
     for k in np.unique(prototype):  # as shares, the mean of the samples is easier to read
         means[k] = vectors[prototype == k].mean(0)
     return Members(label, name, rows, vectors, prototype, means)

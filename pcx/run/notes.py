@@ -12,7 +12,7 @@ MARKS = ("valid", "spurious", "mislabelled")
 
 @dataclass
 class Notes:
-    """Prototypes are keyed by (label, prototype)."""
+    """Names by concept, and names and marks by (label, prototype)."""
 
     concept_names: dict[int, str] = field(default_factory=dict)
     prototype_names: dict[tuple[int, int], str] = field(default_factory=dict)
@@ -64,10 +64,11 @@ class Notes:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        by_prototype: Any = (
-            {tuple(k): v for k, v in state[name]} for name in ("prototype_names", "marks")
-        )
-        return cls(dict(state["concept_names"]), *by_prototype)
+        def by_prototype(name: str) -> dict[tuple[int, int], str]:
+            return {(label, prototype): text for (label, prototype), text in state[name]}
+
+        concept_names = dict(state["concept_names"])
+        return cls(concept_names, by_prototype("prototype_names"), by_prototype("marks"))
 
 
 def _set(table: dict[Any, str], key: Any, text: str | None) -> None:

@@ -1,15 +1,16 @@
 """A fit in a few lines and one table."""
 
 import html
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pcx.data.batches import NO_LABEL
-from pcx.memorisation import may_have_memorised
+from pcx.prototypes.selection import by_label
 from pcx.prototypes.crossfit import FEW_SAMPLES
-from pcx.prototypes.fitting import Fit, usable
+from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
 _CALIBRATIONS = {
@@ -22,6 +23,8 @@ _CALIBRATIONS = {
 
 
 class Summary(NamedTuple):
+    """A fit in a few `lines`, and the table `classes` with a row for each class."""
+
     lines: list[str]
     classes: pd.DataFrame
 
@@ -33,11 +36,14 @@ class Summary(NamedTuple):
         return f"<p>{text}</p>{self.classes.to_html(index=False, max_rows=24)}"
 
 
-def summarise(store: RelevanceStore, fit: Fit, rate: float, asked: list[int | None]) -> Summary:
-    """`asked` is the number of prototypes that was asked for, by label."""
-    total, mixtures = len(store.classes), fit.bank.mixtures
+def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -> Summary:
+    """The summary of a fit with this false-alarm rate, for which `n_prototypes` was asked."""
+    total, mixtures = len(store.classes), fit.prototypes.mixtures_
+    asked = by_label(n_prototypes, store.classes)
+    if not isinstance(asked, Mapping):
+        asked = dict.fromkeys(range(total), asked)
     samples = np.bincount(store.targets, minlength=total)
-    used = np.bincount(store.targets[usable(store, fit.layer)], minlength=total)
+    used = np.bincount(store.targets[fit.usable(store)], minlength=total)
     counts = [len(mixtures.means(c)) if c in mixtures else 0 for c in range(total)]
     classes = pd.DataFrame(
         {
@@ -46,29 +52,27 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, asked: list[int | No
             "samples": samples,
             "used": used,
             "prototypes": counts,
-            "note": list(map(_note, used, counts, asked)),
+            "note": list(map(_note, used, counts, map(asked.get, range(total)))),
         }
     )
     classes = classes[(samples > 0) | (total <= 2 * np.count_nonzero(samples))]
-    concepts = store.n_concepts(fit.layer)
+    concepts = store.n_concepts(fit.layers)
     labelled = store.labels != NO_LABEL
     basis = "fitted by predicted class"
     if store.fingerprint["target"] == "label" and labelled.any():
         basis = f"{(store.labels == store.predictions)[labelled].mean():.1%} predicted correctly"
     calibration = fit.calibration
     lines = [
-        f"PCX at {fit.layer} ({concepts:,} concepts, {store.fingerprint['composite']}): "
+        f"PCX at {' and '.join(fit.layers)} ({concepts:,} concepts, {store.fingerprint['composite']}): "
         f"{sum(counts):,} prototypes in {len(mixtures):,} of {total:,} classes",
-        f"{len(store):,} samples, {basis}",
+        f"{_size(store)}, {basis}",
         f"False-alarm rate {100 * rate:g}%, from {len(calibration.scores):,} "
         f"{_CALIBRATIONS[calibration.kind]}",
     ]
+    if fit.score is not None:
+        lines.append(f"Verdicts by the score {fit.score.title}")
     if not calibration.can_flag(rate):
         lines.append("That is too few to flag anything at this rate. Calibrate on more samples.")
-    if calibration.kind != "held-out" and may_have_memorised(store):
-        lines.append(
-            "Training accuracy is near 100%: for a guaranteed rate, calibrate on new data."
-        )
     weak = classes[classes["used"] < FEW_SAMPLES]["class"].tolist()
     if weak:
         more = f" and {len(weak) - 20:,} more" if len(weak) > 20 else ""
@@ -76,9 +80,16 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, asked: list[int | No
     return Summary(lines, classes if classes["note"].any() else classes.drop(columns="note"))
 
 
-def _note(used: int, count: int, asked: int | None) -> str:
+def _size(store: RelevanceStore) -> str:
+    samples = f"{len(store.sample_indices):,} samples"
+    return f"{samples} with {len(store):,} targets" if store.fingerprint.get("task") else samples
+
+
+def _note(used: int, count: int, asked: int | str | None) -> str:
     if not used:
         return "no usable sample: its predictions are flagged"
     if used < FEW_SAMPLES:
         return "few samples: one broad prototype"
-    return f"too few samples for {asked}" if asked and count < asked else ""
+    if asked is None or isinstance(asked, str) or count >= asked:
+        return ""
+    return f"too few samples for {asked}"

@@ -11,16 +11,17 @@ from typing import Any, Self
 from pcx.errors import StoreError
 from pcx.store.files import reading, writing
 from pcx.store.reader import RelevanceStore
-from pcx.store.runs import Shelf, Tree, read_tree, write_tree
+from pcx.store.runs import ClassesOnDisk, Tree, read_tree, write_tree
 from pcx.support.files import ScratchFolder, only_writer
 
 
-class ClassFolder(Shelf):
+class ClassFolder(ClassesOnDisk):
     """An interrupted fit resumes from it, and a finished one reads its prototypes from it.
 
     Once the fit is finished, the folder and its lock go when this object does.
     """
 
+    is_temporary = True
     _removal: weakref.finalize
 
     def __init__(self, path: Path, owner: object) -> None:
@@ -65,6 +66,9 @@ class ClassFolder(Shelf):
     def read(self, label: str, name: str = "") -> Any:
         with reading(self._file(label)) as file:
             return read_tree(file[f"mixture/{name}"])
+
+    def mixtures(self) -> Self:
+        return self
 
     def keep(self) -> None:
         """Leave the folder for the next attempt."""

@@ -11,7 +11,7 @@ import h5py
 from pcx.errors import MismatchError, StoreError
 from pcx.support.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @contextmanager

@@ -7,45 +7,56 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 import h5py
 import numpy as np
 
 from pcx.data.classes import ClassMap
+from pcx.data.rows import Rows
+from pcx.data.table import Columns, LayerNames, Positions, Table, is_sparse, layer_group
+from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.errors import MismatchError, StoreError
 from pcx.store.arrays import checked, read_rows
 from pcx.store.files import reading
 from pcx.support.files import ScratchFolder
 from pcx.support.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
 
-Rows = np.ndarray | list[int] | slice | None
 
+class RelevanceStore(Table):
+    """Concept vectors on disk: one row for each target, in data set order.
 
-def layer_group(layer: str) -> str:
-    return f"layers/{quote(layer, safe='@[]')}"
+    `extract` makes one, and `open` opens one. No file stays open, so a store can be used from
+    forked or spawned workers. Methods that take `rows` read only those.
 
+    Parameters
+    ----------
+    path : str or Path
+        A store or a run file.
 
-class RelevanceStore:
-    """Concept vectors on disk, one row for each sample, in data set order.
-
-    No file stays open, so a store can be used from forked or spawned workers. Methods that take
-    `rows` (positions or a mask) read only those. `layer` may be left out if there is only one.
+    Attributes
+    ----------
+    layers : list of str
+        The layers that it holds.
+    fingerprint, description : dict
+        What it was made with, and what its inputs were like.
     """
 
-    def __init__(self, path: str | Path, scratch: ScratchFolder | None = None) -> None:
-        self._scratch = scratch  # a temporary file lives as long as its store
+    def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
+        self._scratch: ScratchFolder | None = None
         with reading(self.path) as file:
             self.id: str = file.attrs["id"]
-            self.fingerprint: dict[str, Any] = json.loads(file.attrs["fingerprint"])
-            self.description: dict[str, Any] = json.loads(file.attrs["description"])
+            self.fingerprint: Fingerprint = json.loads(file.attrs["fingerprint"])
+            self.description: Description = json.loads(file.attrs["description"])
+            self.layers, self.aliases = self.fingerprint["layers"], self.description["aliases"]
             self._length = len(checked(file["samples/index"]))
-            self.layers: list[str] = self.fingerprint["layers"]
             self._widths = {
-                x: checked(file[f"{layer_group(x)}/vectors"]).shape[1] for x in self.layers
+                layer: checked(file[f"{layer_group(layer)}/vectors"]).shape[1]
+                for layer in self.layers
             }
+            self._columns = _column_names(file)
         self._require_limits()
         self.classes = ClassMap(self.fingerprint["classes"], self.description["class_names"])
 
@@ -60,7 +71,17 @@ class RelevanceStore:
                 raise StoreError(f"{self.path} claims {size:,} {what}; the limit is {limit:,}.")
 
     @classmethod
-    def open(cls, path: str | Path) -> "RelevanceStore":
+    def open(cls, path: str | Path) -> Self:
+        """Open a store, or the vectors of a run file.
+
+        Parameters
+        ----------
+        path : str or Path
+
+        Returns
+        -------
+        RelevanceStore
+        """
         return cls(path)
 
     def __len__(self) -> int:
@@ -72,83 +93,74 @@ class RelevanceStore:
             f"composite={self.fingerprint['composite']!r}, path={str(self.path)!r})"
         )
 
-    def __deepcopy__(self, memo: Any) -> "RelevanceStore":
+    def __deepcopy__(self, memo: Any) -> Self:
         return self  # read-only, and a copy would not keep a temporary file alive
 
-    def __enter__(self) -> "RelevanceStore":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         return None
 
-    def vectors(self, layer: str | None = None, rows: Rows = None) -> np.ndarray:
-        """Concept vectors `(samples, concepts)` for each row's target, L1-normalised."""
-        return self.column(layer, "vectors", rows)
+    def rows(self, layer: LayerNames = None) -> Rows:
+        """Give the stored rows as a `Score` takes them.
 
-    def totals(self, layer: str | None = None, rows: Rows = None) -> np.ndarray:
-        """Each vector's signed sum before normalising: the evidence for the class."""
-        return self.column(layer, "totals", rows)
+        Parameters
+        ----------
+        layer : str or list of str, optional
+            By default all layers.
 
-    def activations(self, layer: str | None = None, rows: Rows = None) -> np.ndarray:
-        """Each concept's mean activation, `(samples, concepts)`."""
-        return self.column(layer, "activations", rows)
+        Returns
+        -------
+        Rows
+        """
+        return Rows(self, layer)
 
-    def outputs(self, name: str, rows: Rows = None) -> np.ndarray:
-        """All classes' "logits", or the last "features". Only the OOD benchmark stores them."""
-        return self._read(f"outputs/{name}", rows)
+    def outputs(self, name: str, rows: Positions = None) -> np.ndarray:
+        """Read the model's outputs, if they were kept (`keep_outputs`).
 
-    def as_predicted(self, layer: str | None, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Vectors and totals at these positions for the predicted class, as `predict` sees them."""
-        vectors, totals = self.vectors(layer, rows), self.totals(layer, rows)
-        wrong = self.targets[rows] != self.predictions[rows]
-        if wrong.any():
-            places = np.searchsorted(self._misclassified, rows[wrong])
-            vectors[wrong] = self.column(layer, "predicted_vectors", places)
-            totals[wrong] = self.column(layer, "predicted_totals", places)
-        return vectors, totals
+        Parameters
+        ----------
+        name : {"logits", "features"}
+            The logits of all classes, or the input of the last dense layer.
+        rows : array, list or slice, optional
+            Positions or a mask. By default all rows.
 
-    @cached_property
-    def indices(self) -> np.ndarray:
-        """Each row's data set index."""
-        return self._samples("index")
-
-    @cached_property
-    def labels(self) -> np.ndarray:
-        """The data's labels; -1 where there is none."""
-        return self._samples("label")
+        Returns
+        -------
+        ndarray of shape (rows, classes) or (rows, features)
+        """
+        return self.read(f"outputs/{name}", rows)
 
     @cached_property
-    def predictions(self) -> np.ndarray:
-        """The predicted class, in the data's labels."""
-        return self._samples("prediction")
-
-    @cached_property
-    def targets(self) -> np.ndarray:
-        """The explained class, in the data's labels."""
-        return self._samples("target")
-
-    @cached_property
-    def logits(self) -> np.ndarray:
-        """The explained logit."""
-        return self._samples("logit")
+    def sample_indices(self) -> np.ndarray:
+        """The data set index of each sample that was read, whatever its number of rows."""
+        return self._cacheable("inputs/index") if self.has("inputs/index") else self.indices
 
     @cached_property
     def checksums(self) -> np.ndarray:
-        return self._samples("checksum")
+        """For each of `sample_indices`, a checksum of the sample's content, index and label."""
+        return self._cacheable(checksum_column(self.fingerprint))
 
     @cached_property
     def files(self) -> np.ndarray | None:
         """Each row's image file, relative to `description["root"]` if there is one."""
         if not self.description["has_files"]:
             return None
-        return np.array([os.fsdecode(name) for name in self._samples("file")], dtype=object)
+        return np.array([os.fsdecode(name) for name in self.read("samples/file")], dtype=object)
 
-    @cached_property
-    def _misclassified(self) -> np.ndarray:
-        return np.flatnonzero(self.targets != self.predictions)
+    def renamed(self, class_names: Sequence[str]) -> Self:
+        """Give the same store with other class names, which a saved run then keeps.
 
-    def renamed(self, class_names: Sequence[str]) -> "RelevanceStore":
-        """The same store with other class names, which a saved run then keeps."""
+        Parameters
+        ----------
+        class_names : list of str
+            A name for each label.
+
+        Returns
+        -------
+        RelevanceStore
+        """
         if len(class_names) != len(self.classes):
             raise StoreError(
                 f"class_names needs {len(self.classes)} names, not {len(class_names)}."
@@ -158,31 +170,20 @@ class RelevanceStore:
         other.classes = ClassMap(self.classes.outputs, names)
         return other
 
-    def layer_name(self, layer: str | None) -> str:
-        """The stored name of a layer."""
-        if layer is None and len(self.layers) == 1:
-            return self.layers[0]
-        layer = self.description["aliases"].get(layer, layer)
-        if layer not in self.layers:
-            raise MismatchError(f"{self.path} holds the layers {self.layers}. Name one of them"
-                                + (f", not {layer!r}." if layer else "."))  # fmt: skip
-        return str(layer)
+    def n_concepts(self, layer: LayerNames = None) -> int:
+        """Count the concepts of a layer, or of several together; by default of all."""
+        return sum(self._widths[name] for name in self.layer_names(layer))
 
-    def n_concepts(self, layer: str | None = None) -> int:
-        return self._widths[self.layer_name(layer)]
+    def concept_axis(self, layer: str) -> int:
+        """Give the axis of a layer's output that holds its concepts."""
+        return self.fingerprint["concept_axes"][self.layers.index(self.layer_names(layer)[0])]
 
-    def concept_axis(self, layer: str | None) -> int:
-        return self.fingerprint["concept_axes"][self.layers.index(self.layer_name(layer))]
+    def has(self, name: str) -> bool:
+        """Say whether there is a column of this name."""
+        return name in self._columns
 
-    def column(self, layer: str | None, name: str, rows: Rows = None) -> np.ndarray:
-        return self._read(f"{layer_group(self.layer_name(layer))}/{name}", rows)
-
-    def _samples(self, name: str) -> np.ndarray:
-        values = self._read(f"samples/{name}", None)
-        values.flags.writeable = False  # it is cached
-        return values
-
-    def _read(self, name: str, rows: Rows) -> np.ndarray:
+    def read(self, name: str, rows: Positions = None) -> np.ndarray:
+        """Read some `rows` of a column by its name in the file format, such as "samples/label"."""
         with reading(self.path) as file:
             self._require_same(file)
             dataset = checked(file[name])
@@ -190,34 +191,46 @@ class RelevanceStore:
                 return dataset[rows or slice(None)]
             rows = np.asarray(rows)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
-            if (np.diff(rows := np.where(rows < 0, rows + len(self), rows)) > 0).all():
+            rows = np.where(rows < 0, rows + len(self), rows)
+            if (np.diff(rows) > 0).all():
                 return read_rows(dataset, rows)
             unique, order = np.unique(rows, return_inverse=True)
             return read_rows(dataset, unique)[order]
 
-    def columns(self, start: int, stop: int) -> dict[str, np.ndarray]:
+    def columns_between(self, start: int, stop: int) -> Columns:
         """Everything about these rows but their files, as a writer takes it."""
-        wrong = slice(*self._misclassified.searchsorted([start, stop]))
+        dense, sparse = slice(start, stop), slice(*self._misclassified.searchsorted([start, stop]))
+        names = [name for name in self._columns if name != "samples/file"]
         with reading(self.path) as file:
             self._require_same(file)
-            groups = ["samples", *map(layer_group, self.layers)]
             return {
-                f"{group}/{name}": checked(values)[
-                    wrong if name.startswith("predicted_") else slice(start, stop)
-                ]
-                for group in groups
-                for name, values in file[group].items()
-                if name != "file"
+                name: checked(file[name])[sparse if is_sparse(name) else dense]
+                for name in names
+                if not name.startswith("head/")
             }
 
     def copy_into(self, target: h5py.File) -> None:
+        """Copy everything but a run's prototypes into a new file."""
         with reading(self.path) as file:
             self._require_same(file)
             target.attrs.update({key: file.attrs[key] for key in ("id", "fingerprint")})
             target.attrs["description"] = json.dumps(self.description)
-            for group in ("samples", "layers"):
+            for group in file.keys() - {"run"}:
                 file.copy(group, target)
 
     def _require_same(self, file: h5py.File) -> None:
         if file.attrs["id"] != self.id:
             raise StoreError(f"{self.path} has been replaced since it was opened. Open it again.")
+
+
+def temporary_store(path: Path, folder: ScratchFolder) -> RelevanceStore:
+    """A store whose file lasts as long as it does."""
+    store = RelevanceStore(path)
+    store._scratch = folder
+    return store
+
+
+def _column_names(file: h5py.File) -> list[str]:
+    groups = [name for name in file if name not in ("layers", "run")]
+    groups += [f"layers/{name}" for name in file["layers"]]
+    return [f"{group}/{name}" for group in groups for name in file[group]]

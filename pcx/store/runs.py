@@ -17,11 +17,12 @@ from pcx.support.files import only_writer
 Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
 
 
-class Shelf(Mapping[str, Tree]):
+class ClassesOnDisk(Mapping[str, Tree]):
     """What was fitted for each class, by label. A class is read when it is asked for."""
 
     labels: list[str]
     size: int  # in bytes, roughly
+    is_temporary = False
 
     def read(self, label: str, name: str = "") -> Any:
         """A class's tree, or one array of it."""
@@ -37,12 +38,12 @@ class Shelf(Mapping[str, Tree]):
         return len(self.labels)
 
 
-class RunShelf(Shelf):
+class SavedClasses(ClassesOnDisk):
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         with reading(self.path) as file:
             classes = file["run/classes"]
-            self.labels, self._mark = list(classes), _mark(file)
+            self.labels, self._fit_id = list(classes), _fit_id(file)
             sizes: list[int] = []
             for label in self.labels[:20]:
                 classes[label].visititems(lambda _, x: sizes.append(getattr(x, "nbytes", 0)))
@@ -50,15 +51,15 @@ class RunShelf(Shelf):
 
     def read(self, label: str, name: str = "") -> Any:
         with reading(self.path) as file:
-            if "run" not in file or _mark(file) != self._mark:
+            if "run" not in file or _fit_id(file) != self._fit_id:
                 raise StoreError(
                     f"{self.path} has been fitted anew since it was loaded. Load it again."
                 )
             return read_tree(file[f"run/classes/{label}/{name}"])
 
 
-def _mark(file: h5py.File) -> bytes:
-    """Changes with any fit, but not with names, marks or calibration."""
+def _fit_id(file: h5py.File) -> bytes:
+    """Changes with any fit, but not with notes or calibration."""
     return checked(file["run/scale/centre"])[()].tobytes()
 
 
@@ -71,9 +72,8 @@ def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
 def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
     store = RelevanceStore(path)
     with reading(path) as file:
-        return store, read_tree(_run_group(file, path), skip="classes") | {
-            "classes": RunShelf(path)
-        }
+        state = read_tree(_run_group(file, path), skip="classes")
+    return store, state | {"classes": SavedClasses(path)}
 
 
 def holds_run(path: Path) -> bool:

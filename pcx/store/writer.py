@@ -18,31 +18,19 @@ from typing import Any
 import h5py
 import numpy as np
 
+from pcx.data.table import Columns, concatenated
 from pcx.store.files import FORMAT_VERSION, require_match, require_version, writing
+from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.support.files import replacing
-
-Columns = dict[str, np.ndarray]
 
 START_OVER = "Use another path, or start over with overwrite=True (--overwrite)."
 _PART_SECONDS, _PART_BYTES = 5.0, 16_000_000
 
 
-def column_rows(columns: Columns, start: int, stop: int | None) -> Columns:
-    """Some rows. The columns `predicted_*` have only the rows whose target was not predicted."""
-    wrong = np.r_[0, np.cumsum(columns["samples/target"] != columns["samples/prediction"])]
-    sparse = slice(wrong[start], wrong[-1 if stop is None else stop])
-    return {
-        name: values[
-            sparse if name.rpartition("/")[2].startswith("predicted_") else slice(start, stop)
-        ]
-        for name, values in columns.items()
-    }
-
-
 class StoreWriter:
     """Call inside `only_writer(path)`."""
 
-    def __init__(self, path: Path, fingerprint: dict[str, Any], overwrite: bool) -> None:
+    def __init__(self, path: Path, fingerprint: Fingerprint, overwrite: bool) -> None:
         self.path, self.fingerprint = path, fingerprint
         self.folder = path.with_name(path.name + ".partial")
         self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
@@ -57,7 +45,8 @@ class StoreWriter:
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
                 self._drop_from(number)  # lost or damaged, so its rows are done again
                 break
-            if overwrite and header["fingerprint"] != fingerprint:
+            is_outdated = header["format_version"] < FORMAT_VERSION  # its rows lack columns
+            if is_outdated or (overwrite and header["fingerprint"] != fingerprint):
                 self.discard()
                 break
             require_version(header["format_version"], part)
@@ -65,16 +54,21 @@ class StoreWriter:
             self._lengths.update(header["lengths"])
 
     @property
-    def rows(self) -> int:
-        return self._lengths["samples/index"]
+    def samples(self) -> int:
+        """How many samples have been written, whatever their number of rows."""
+        return self._lengths[self.checksum_column]
+
+    @property
+    def checksum_column(self) -> str:
+        return checksum_column(self.fingerprint)
 
     def append(self, columns: Columns) -> None:
         self._waiting.append(columns)
         self._waiting_bytes += sum(values.nbytes for values in columns.values())
         # Parts grow with the run, so a kill loses a small share of it and files stay few.
-        rows = sum(len(waiting["samples/index"]) for waiting in self._waiting)
+        samples = sum(len(waiting[self.checksum_column]) for waiting in self._waiting)
         late = time.monotonic() - self._flushed_at > _PART_SECONDS
-        if late or self._waiting_bytes > _PART_BYTES or rows >= 64 + self.rows // 4:
+        if late or self._waiting_bytes > _PART_BYTES or samples >= 64 + self.samples // 4:
             self.flush()
 
     def flush(self) -> None:
@@ -82,23 +76,24 @@ class StoreWriter:
         self._flushed_at = time.monotonic()
         if not waiting:
             return
-        columns: Any = {name: np.concatenate([w[name] for w in waiting]) for name in waiting[0]}
+        columns = concatenated(waiting)
         lengths = {name: len(values) for name, values in columns.items()}
         part = self._part(len(self._parts))
         self.folder.mkdir(exist_ok=True)
         with replacing(part) as file:
-            np.savez(file, header=json.dumps({**self._header, "lengths": lengths}), **columns)
+            header = np.array(json.dumps({**self._header, "lengths": lengths}))
+            np.savez(file, header=header, **columns)  # type: ignore[arg-type]
         self._parts.append(part)
         self._lengths.update(lengths)
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([columns[name] for columns in self._read_parts()])
 
-    def publish(self, description: dict[str, Any], files: list[str] | None) -> None:
+    def publish(self, description: Description, files: list[str] | None, head: Columns) -> None:
         with writing(self.path) as file:
             file.attrs["id"] = uuid.uuid4().hex
             file.attrs["fingerprint"] = json.dumps(self.fingerprint)
-            file.attrs["description"] = json.dumps({**description, "has_files": bool(files)})
+            file.attrs["description"] = json.dumps(description)
             written: Counter[str] = Counter()
             for columns in self._read_parts():
                 for name, length in self._lengths.items():
@@ -106,6 +101,7 @@ class StoreWriter:
                     dataset = file.require_dataset(name, (length, *values.shape[1:]), values.dtype)
                     dataset[written[name] : written[name] + len(values)] = values
                     written[name] += len(values)
+            file.update(head)
             if files:
                 names = [os.fsencode(name) for name in files]
                 file.create_dataset("samples/file", data=names, dtype=h5py.string_dtype())

@@ -17,7 +17,7 @@ from pcx import demo
 from pcx.evaluation import OODResults, ood_benchmark, ood_metrics
 from pcx.evaluation.ood_results import Scores
 from pcx.evaluation.pytorch_ood import PCXDetector
-from pcx.extraction.extractor import Extractor
+from pcx.model.extractor import Extractor
 
 scores = st.lists(st.integers(0, 12), min_size=1, max_size=60)
 

@@ -16,7 +16,7 @@ from torch.utils import data
 
 import pcx
 from pcx.errors import MismatchError, StoreError
-from pcx.extraction.extractor import Extractor
+from pcx.model.extractor import Extractor
 from pcx.support.files import only_writer
 
 

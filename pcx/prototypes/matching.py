@@ -1,4 +1,4 @@
-"""The prototypes of all classes, and how well a vector fits those of its class."""
+"""How well a vector fits the prototypes of its class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,27 +42,3 @@ def by_class(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     order = np.argsort(labels, kind="stable")
     present, starts = np.unique(labels[order], return_index=True)
     return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
-
-
-@dataclass
-class PrototypeBank:
-    mixtures: Mixtures
-    scale: Scale
-    power: float
-
-    def match(self, labels: np.ndarray, vectors: np.ndarray) -> Match:
-        match = Match.none(len(labels))
-        for label, rows in by_class(labels):
-            if label in self.mixtures:
-                match.fill(rows, self.mixtures[label], compress(vectors[rows], self.power))
-        return match
-
-    def scores(self, labels: np.ndarray, distances: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        return outlier_scores(self.scale.standardise(labels, measures_of(distances, totals)))
-
-    def state(self) -> dict[str, Any]:
-        return {"classes": self.mixtures.states, "scale": self.scale._asdict(), "power": self.power}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(Mixtures(state["classes"]), Scale(**state["scale"]), state["power"])

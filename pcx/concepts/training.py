@@ -1,0 +1,109 @@
+"""The training samples of a run, found again for pictures and heatmaps."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pcx.data.batches import NO_LABEL, Inputs, label_array, main_input
+from pcx.data.display import Display
+from pcx.data.images import ImageFiles
+from pcx.data.opening import open_source
+from pcx.data.sources import Indexed, Source, Stream
+from pcx.errors import DataError, MismatchError
+from pcx.model.concept_model import ConceptModel
+from pcx.model.origin import REFIT
+from pcx.store.reader import RelevanceStore
+
+_CHECKED_SAMPLES = 8
+
+
+class TrainingSamples:
+    """`data`, or else the image folder that the store remembers. Other samples are refused."""
+
+    def __init__(self, store: RelevanceStore, model: ConceptModel, data: Any = None) -> None:
+        self._store, self._model, self._data = store, model, data
+
+    @cached_property
+    def source(self) -> Indexed:
+        data, store = self._data, self._store
+        if store.files is not None and isinstance(data, str | Path | None):
+            root = Path(data or store.description["root"] or "")
+            source: Source = self._remembered(root.parent if root.is_file() else root)
+        elif data is None:
+            raise DataError(
+                "This needs the training samples. Pass them: PCX.load(path, model, data)."
+            )
+        else:
+            source = open_source(data, None, self._model.transform)
+        if not isinstance(source, Indexed):
+            raise DataError("This needs training samples that can be read by index: a Dataset.")
+        if source is not data and not _holds_samples(source, store):
+            raise MismatchError(f"{store.path} was made with other data. {REFIT}")
+        return source
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether the samples can be drawn. Wrong or moved ones are still an error."""
+        is_remembered = self._store.files is not None and self._model.transform is not None
+        if not is_remembered and isinstance(self._data, Stream | None):
+            return False
+        return main_input(self.source.example()).is_floating_point()
+
+    @property
+    def display(self) -> Display:
+        assert self._model.expectations is not None
+        return self._model.expectations.display
+
+    def inputs(self, rows: Any) -> Inputs:
+        """The model inputs of these stored rows."""
+        return self.source.load(self._store.indices[rows]).inputs
+
+    def pictures(self, rows: Any) -> list[np.ndarray]:
+        return [self.display(main_input(self.inputs([row]))[0]) for row in rows]
+
+    def _remembered(self, root: Path) -> Indexed:
+        store, transform = self._store, self._model.transform
+        assert store.files is not None
+        if transform is None:
+            raise DataError(
+                "The run's image transform could not be stored. Pass the training Dataset: "
+                "PCX.load(path, model, data)."
+            )
+        samples = [("", 0)] * (int(store.sample_indices.max()) + 1)
+        for index, file, label in zip(store.indices, store.files, store.labels, strict=True):
+            samples[index] = (str(root / file), int(label))
+        first = samples[store.indices[0]][0]
+        if not Path(first).is_file():
+            raise DataError(
+                f"The training image {first} is gone. Give its new folder (data=, --data)."
+            )
+        return Indexed(ImageFiles(samples, transform), np.unique(store.indices))
+
+
+def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
+    """A spot check of a few samples."""
+    if store.indices.max() >= len(source.dataset):
+        return False
+    rows = np.unique(np.linspace(0, len(store) - 1, _CHECKED_SAMPLES).astype(int))
+    indices, description = store.indices[rows], store.description
+    # A checksum covers the label, which only the rows of a classification keep as it was given.
+    is_classification = not store.fingerprint.get("task")
+    if source.files:
+        comparable = description["has_files"] and is_classification
+    else:
+        comparable = not description["has_files"] and source.is_random == description["random"]
+    try:
+        if comparable:
+            expected = store.checksums[store.sample_indices.searchsorted(indices)]
+            return bool((source.checksums_of(indices) == expected).all())
+    except OSError:
+        return False
+    # Files beside tensors, say: only shapes and labels can tell.
+    batches = [source.load([index]) for index in indices]
+    if is_classification:
+        labels, stored = np.concatenate(list(map(label_array, batches))), store.labels[rows]
+        if not ((labels == stored) | (labels == NO_LABEL) | (stored == NO_LABEL)).all():
+            return False
+    return list(main_input(batches[0].inputs).shape[1:]) == description["input_shape"]

@@ -1,0 +1,62 @@
+"""What the training inputs were like, and so what later inputs have to be like."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from pcx.data.batches import main_input
+from pcx.data.classes import require_same_numbering
+from pcx.data.display import Display
+from pcx.data.preprocessing import Preprocessing, require_normalisation
+from pcx.data.sources import Source
+
+_SAMPLES_FOR_COLOURS = 32
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """The shape, normalisation, colours and class folders of the training samples."""
+
+    shape: list[int]  # of one sample
+    normalisation: tuple[list[float], list[float]] | None
+    display: Display
+    folders: list[str] | None
+    from_files: bool
+    transform: Callable[..., Any] | None  # what turned those files into inputs, where known
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        samples = main_input(source.example(1 if source.normalisation else _SAMPLES_FOR_COLOURS))
+        return cls(
+            shape=list(main_input(source.example()).shape[1:]),
+            normalisation=source.normalisation,
+            display=Display.of(samples, source.normalisation),
+            folders=source.class_names,
+            from_files=bool(source.files),
+            transform=source.file_transform,
+        )
+
+    def require_met_by(self, source: Source, labelled: bool) -> None:
+        """Refuse data that is known to be normalised, or labelled, unlike the training data."""
+        require_normalisation(self.normalisation, source.normalisation)
+        if labelled:
+            require_same_numbering(self.folders, source.class_names)
+        shape = list(main_input(source.example()).shape[1:])
+        are_images = len(shape) == len(self.shape) >= 3  # signals and texts vary in length anyway
+        if are_images and shape[1:] != self.shape[1:]:
+            warnings.warn(
+                f"The prototypes were fitted on inputs of shape {self.shape}, but these have "
+                f"{shape}. Resize them alike, or ordinary inputs will be flagged.",
+                stacklevel=4,
+            )
+
+    def could_come_from(self, preprocessing: Preprocessing) -> bool:
+        """Whether training tensors have the shape and the range that this would give them."""
+        if [len(preprocessing.mean), *preprocessing.size] != self.shape:
+            return False
+        expected = Display.known(list(preprocessing.mean), list(preprocessing.std))
+        gaps = np.r_[self.display.black - expected.black, self.display.white - expected.white]
+        return bool(np.abs(gaps).max() < 0.1 * (expected.white - expected.black).min())

@@ -1,0 +1,93 @@
+"""The rows of a store, computed here or by a pool's workers."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from pcx.data.sources import Indexed, Source
+from pcx.data.table import Columns
+from pcx.errors import DataError
+from pcx.model.concept_model import ConceptModel
+from pcx.model.extractor import Extractor, Target
+from pcx.model.tasks import Classification
+from pcx.relevance import operations
+from pcx.support.pool import Pool
+
+_BATCHES_IN_SHARD = 8
+
+
+@dataclass(frozen=True)
+class StoreRows:
+    """All that is needed to compute the columns of a store, in this process or in another."""
+
+    model: ConceptModel
+    source: Source
+    target: Target
+    keep_outputs: bool
+
+    @cached_property
+    def extractor(self) -> Extractor:
+        example = self.source.example()
+        return self.model.extractor(example, keep_outputs=self.keep_outputs, keep_peaks=True)
+
+    def extracted(self, start: int = 0, pool: Pool | None = None) -> Iterator[Columns]:
+        """The columns of each batch in order, from sample `start` on."""
+        if pool is None or pool.is_local:
+            return self._extracted_here(start)
+        return self._extracted_by(pool, start)
+
+    def _extracted_here(self, start: int) -> Iterator[Columns]:
+        extractor = self.extractor
+        work = partial(extractor.columns, target=self.target)
+        for batch, columns in self.model.run(
+            self.source, work, None, extractor.engine.device, start
+        ):
+            checksums = self.source.checksums(batch)
+            if isinstance(extractor.task, Classification):
+                yield columns | {"samples/checksum": checksums}
+            else:
+                yield columns | {"inputs/index": batch.indices, "inputs/checksum": checksums}
+
+    def _extracted_by(self, pool: Pool, start: int) -> Iterator[Columns]:
+        source, device = self.source, self.extractor.engine.device
+        if not isinstance(source, Indexed):
+            raise DataError("Ray needs data that can be read by index: a Dataset or a folder.")
+        indices, size = source.indices[start:], _BATCHES_IN_SHARD * source.batch_size(device)
+        shards = (indices[first : first + size] for first in range(0, len(indices), size))
+        model = ConceptModel.of(self.model, device=device.type)
+        source = copy.copy(source)
+        if source.loader is not None:  # a worker loads for itself, in batches of the same size
+            source.loader = _without_workers(source.loader)
+        worker = _Worker(replace(self, model=model, source=source))
+        for batches in pool.map(worker, shards, gpus=1 if device.type == "cuda" else 0):
+            yield from batches
+
+
+def _without_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    return DataLoader(loader.dataset, loader.batch_size or 1, collate_fn=loader.collate_fn)
+
+
+class _Worker:
+    """Travels to another process, and makes its own private copy of the model there."""
+
+    def __init__(self, rows: StoreRows) -> None:
+        self._rows, self._folder = rows, os.getcwd()
+        self._rules = operations.RULES, operations.MODULE_RULES, operations.TRUSTED_NODES
+
+    def __call__(self, indices: np.ndarray) -> list[Columns]:
+        if os.path.isdir(self._folder):  # the data's paths may be relative
+            os.chdir(self._folder)
+        rules, module_rules, trusted_nodes = self._rules
+        operations.RULES.update(rules)
+        operations.MODULE_RULES.update(module_rules)
+        operations.TRUSTED_NODES.update(trusted_nodes)
+        source = self._rows.source
+        assert isinstance(source, Indexed)
+        return list(replace(self._rows, source=source.restricted(indices)).extracted())

@@ -1,0 +1,84 @@
+"""Refusing a model or settings that a store was not made with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+from zennit.core import Composite
+
+from pcx.errors import MismatchError
+from pcx.model.tasks import Classification, Task
+from pcx.relevance.bases import Directions
+from pcx.relevance.composites import describe, describe_object
+from pcx.relevance.engine import Engine
+from pcx.relevance.private import weights_digest
+from pcx.store.files import require_match
+from pcx.store.reader import RelevanceStore
+
+REFIT = "Use what it was made with, or fit again."
+
+
+def describe_task(task: Task) -> str | None:
+    """A task in a fingerprint. Classification is None."""
+    return None if isinstance(task, Classification) else describe_object(task)
+
+
+def describe_concepts(definition: object) -> str | None:
+    """A basis or a zennit-crp concept in a fingerprint. Channels are None."""
+    if definition is None or type(definition).__name__ == "ChannelConcept":
+        return None
+    if isinstance(definition, nn.Module):
+        return f"{type(definition).__name__}#{weights_digest(definition)[:16]}"
+    if isinstance(definition, Directions):  # its inverse rounds differently on other machines
+        return f"Directions#{describe_object(definition.vectors).partition('#')[2]}"
+    return describe_object(definition)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a store says of the model that it came from."""
+
+    path: Path
+    id: str
+    fingerprint: Mapping[str, Any]
+    input_shape: list[int]
+    probe: list[float] | None
+
+    @classmethod
+    def of(cls, store: RelevanceStore) -> Self:
+        description = store.description
+        shape, probe = description["input_shape"], description["probe"]
+        return cls(store.path, store.id, store.fingerprint, shape, probe)
+
+    def require_settings(
+        self, composite: str | Composite, task: Task, definitions: Mapping[str, object]
+    ) -> None:
+        """`definitions` has the basis or zennit-crp concept of each layer in use."""
+        if isinstance(composite, str) and "#" in composite:
+            raise MismatchError(
+                f"{self.path} was made with the customised composite {composite}, which a file "
+                "cannot hold. Pass it again: PCX.load(path, model, composite=...)."
+            )
+        require_match(self.fingerprint, {"composite": describe(composite)}, self.path, REFIT)
+        again = "A file cannot hold code, so pass the same again: PCX.load(path, model, {}=...)."
+        require_match(
+            self.fingerprint, {"task": describe_task(task)}, self.path, again.format("task")
+        )
+        for layer, definition in definitions.items():
+            stored = {"concepts": (self.fingerprint["concepts"] or {}).get(layer)}
+            now = {"concepts": describe_concepts(definition)}
+            require_match(stored, now, self.path, again.format("basis=... or concept"))
+
+    def require_weights(self, digest: str) -> None:
+        require_match(self.fingerprint, {"weights": digest}, self.path, REFIT)
+
+    def require_behaviour(self, engine: Engine, remedy: str = REFIT) -> None:
+        stored, now = self.probe, engine.probe(self.input_shape)
+        if stored and now and not np.allclose(now, stored, atol=1e-2 * np.abs(stored).max()):
+            raise MismatchError(
+                f"{self.path} was made with the same weights in a model that computes something "
+                f"else, such as with another activation. {remedy}"
+            )

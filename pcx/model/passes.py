@@ -1,0 +1,40 @@
+"""Working through batches with what memory the device has."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from pcx.data.batches import Batch
+from pcx.errors import DataError
+
+T = TypeVar("T")
+
+
+class BatchLimit:
+    """After the device has run out of memory, this and all later batches are done in pieces."""
+
+    def __init__(self) -> None:
+        self._largest = sys.maxsize
+
+    def pieces(self, batch: Batch, work: Callable[[Batch], T]) -> Iterator[tuple[slice, T]]:
+        """The result of `work` for each piece of the batch, with the piece's rows."""
+        start, count = 0, len(batch.indices)
+        while start < count:
+            size = min(count - start, self._largest)
+            rows = slice(start, start + size)
+            try:
+                result = work(batch if size == count else batch.rows(rows))
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise DataError(
+                        "The device has too little memory for one sample. Use smaller inputs, a "
+                        "later layer, precision='bfloat16' or device='cpu'."
+                    ) from error
+                self._largest = size // 2
+            else:
+                start += size
+                yield rows, result
+                continue
+            torch.cuda.empty_cache()  # only now has the error let go of the failed pass

@@ -1,0 +1,108 @@
+"""The `ConceptModel` that a store was made with."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from pcx.data.display import Display
+from pcx.data.expectations import Expectations
+from pcx.data.preprocessing import Preprocessing, require_normalisation
+from pcx.data.rows import Rows, joined_rows
+from pcx.errors import PCXError
+from pcx.model.concept_model import ConceptModel
+from pcx.model.origin import REFIT, Origin
+from pcx.model.tasks import task_of
+from pcx.store.files import require_match
+from pcx.store.reader import RelevanceStore
+
+
+def model_of_store(model: Any, store: RelevanceStore, **settings: Any) -> ConceptModel:
+    """`model` under the store's settings. It is refused now, and at each use, if it differs."""
+    fingerprint = store.fingerprint
+    bound = ConceptModel.of(model, **settings)
+    if isinstance(model, nn.Module | str | None):  # these bring no settings of their own
+        for name in ("composite", "precision"):
+            if settings.get(name) is None:
+                setattr(bound, name, fingerprint[name])
+    layers = store.layer_names(bound.layers)
+    asked = [bound.layers] if isinstance(bound.layers, str) else bound.layers or layers
+    definitions = {store.layer_names(name)[0]: bound.definition(name) for name in asked}
+    bound.layers = layers
+    bound.output = fingerprint["output"]
+    bound.concept_axis = {layer: store.concept_axis(layer) for layer in layers}
+    bound.basis, bound.concept = None, definitions
+    bound.classes, bound.class_map = store.classes.outputs, store.classes
+    bound.expectations = _expectations(store)
+    bound.origin = Origin.of(store)
+    if settings.get("classes") is not None:
+        _require_same_outputs(settings["classes"], store)
+    if isinstance(bound.model, nn.Module):
+        bound.origin.require_settings(bound.composite, task_of(bound.task), definitions)
+        bound.origin.require_weights(bound.digest())
+    return bound
+
+
+def rows_of(
+    model: ConceptModel, data: Any, keep_outputs: bool = False
+) -> tuple[Rows, np.ndarray | None]:
+    """The predictions of a run's model, and their image files. A store spares the pass."""
+    if not isinstance(data, RelevanceStore):
+        source = model.open(data)
+        rows = joined_rows(list(model.rows(source, keep_outputs=keep_outputs)))
+        return rows, np.array(source.files, object)[rows.index] if source.files else None
+    assert model.origin is not None and model.expectations is not None
+    keys = ("weights", "composite", "classes", "task", "output")
+    made_with = {key: model.origin.fingerprint.get(key) for key in keys}
+    require_match(data.fingerprint, made_with, data.path, REFIT)
+    rows = data.rows(model.layers)
+    for layer in rows.layers:
+        stored, needed = (_concepts_in(f, layer) for f in (data.fingerprint, model.origin.fingerprint))
+        require_match(stored, needed, data.path, REFIT)
+    require_normalisation(model.expectations.normalisation, data.description["normalisation"])
+    return rows, data.files
+
+
+def _concepts_in(fingerprint: Mapping[str, Any], layer: str) -> dict[str, Any]:
+    axis = fingerprint["concept_axes"][fingerprint["layers"].index(layer)]
+    return {"concept_axis": axis, "concepts": (fingerprint["concepts"] or {}).get(layer)}
+
+
+def can_explain(model: ConceptModel) -> bool:
+    """Whether the model is at hand. One that a run only names may be out of reach, or another."""
+    if isinstance(model.model, str) and model.origin is not None:
+        name = model.model
+        try:
+            model.origin.require_weights(model.digest())
+        except PCXError as error:
+            warnings.warn(f"Going on without the model {name}. {error}", stacklevel=3)
+            model.model = None
+    return model.model is not None
+
+
+def _require_same_outputs(classes: Any, store: RelevanceStore) -> None:
+    stored = store.classes.outputs
+    if isinstance(classes, Mapping):  # a mapping by name has no order to compare
+        by_name = all(isinstance(key, str) for key in classes)
+        outputs = [int(classes[key]) for key in sorted(classes)]
+        outputs = stored if by_name and set(stored) <= set(outputs) else outputs
+    else:
+        outputs = np.asarray(classes).tolist()
+    require_match(store.fingerprint, {"classes": outputs}, store.path, REFIT)
+
+
+def _expectations(store: RelevanceStore) -> Expectations:
+    description = store.description
+    normalisation, preprocessing = description["normalisation"], description["preprocessing"]
+    black, white = description["value_range"]
+    stored_display = Display(np.array(black), np.array(white))
+    return Expectations(
+        shape=description["input_shape"],
+        normalisation=normalisation,
+        display=Display.known(*normalisation) if normalisation else stored_display,
+        folders=description.get("folders"),
+        from_files=description["has_files"],
+        transform=Preprocessing(**preprocessing) if preprocessing else None,
+    )

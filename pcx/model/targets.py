@@ -1,0 +1,81 @@
+"""From a task's targets to the backward passes that explain them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pcx.errors import PCXError
+from pcx.model.tasks import Targets, Task
+from pcx.relevance import graph
+
+
+def checked_targets(task: Task, outputs: Tensor, labels: Tensor | None, classes: int) -> Targets:
+    """The task's targets in the order of their samples, refused if they break its contract."""
+    name = f"{type(task).__name__}.targets"
+    targets = task.targets(outputs, labels)
+    if not isinstance(targets, Targets):
+        raise PCXError(f"{name} must return pcx.Targets, not {type(targets).__name__}.")
+    _require_contract(targets, name, len(outputs), classes)
+    return _reordered(targets, targets.sample.to(outputs.device).argsort(stable=True))
+
+
+def _require_contract(targets: Targets, name: str, samples: int, classes: int) -> None:
+    fields = {"sample": targets.sample, "label": targets.label, "score": targets.score}
+    if targets.correct is not None:
+        fields["correct"] = targets.correct
+    shapes = {
+        field: tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        for field, values in fields.items()
+    }
+    if len(set(shapes.values())) > 1 or getattr(targets.sample, "ndim", 0) != 1:
+        raise PCXError(f"{name} must give tensors of the one shape (rows,), but gave {shapes}.")
+    for field, limit in (("sample", samples), ("label", classes)):
+        values = fields[field]
+        is_whole = not values.is_floating_point() and values.dtype != torch.bool
+        if not is_whole or ((values < 0) | (values >= limit)).any():
+            remedy = " For other classes, give the task class_names." if field == "label" else ""
+            raise PCXError(
+                f"{name} must give whole numbers from 0 to {limit - 1} as `{field}`, but gave "
+                f"{values.unique().tolist()[:20]}.{remedy}"
+            )
+    if not targets.score.requires_grad:
+        raise PCXError(f"{name} must compute `score` from `outputs`, with no detach() or item().")
+    if targets.score.grad_fn is not None:
+        for node in graph.below(targets.score.grad_fn):
+            if graph.lacks_rule(node):
+                raise PCXError(
+                    f"{name} computes `score` with {node.name()}, which relevance cannot pass. "
+                    "Use the logits, or sums and differences of them, not probabilities."
+                )
+
+
+def _reordered(targets: Targets, order: Tensor) -> Targets:
+    def ordered(values: Tensor) -> Tensor:
+        return values.to(order.device)[order]
+
+    return replace(
+        targets,
+        sample=ordered(targets.sample).long(),
+        label=ordered(targets.label).long(),
+        score=ordered(targets.score),
+        correct=None if targets.correct is None else ordered(targets.correct).bool(),
+        truth=None if targets.truth is None else _reordered(targets.truth, order),
+    )
+
+
+def backward_passes(
+    logits: Tensor, samples: Tensor, scores: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each pass's rows, and the weight that their scores give each logit.
+
+    One pass serves one row of every sample, so there are as many as a sample has targets.
+    `samples` is ascending.
+    """
+    on_cpu = samples.cpu()
+    turn = torch.arange(len(on_cpu)) - torch.searchsorted(on_cpu, on_cpu)
+    for number in range(int(turn.max()) + 1 if len(turn) else 1):
+        rows = (turn == number).nonzero()[:, 0].to(logits.device)
+        (weights,) = torch.autograd.grad(scores[rows].sum(), logits, retain_graph=True)
+        yield rows, weights

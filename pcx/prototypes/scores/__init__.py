@@ -1,0 +1,1 @@
+"""What is strange: the `Score` protocol, and the scores that have names."""

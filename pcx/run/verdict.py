@@ -1,0 +1,63 @@
+"""From explained rows to a verdict on each."""
+
+import warnings
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pcx.data.rows import Rows
+from pcx.errors import PCXError
+from pcx.prototypes.matching import NO_PROTOTYPE
+from pcx.results import Prediction
+from pcx.run.fit import Fit
+
+
+def check_rate(rate: Any) -> None:
+    """Refuse a false-alarm rate that is no share."""
+    if not (isinstance(rate, Real) and 0 < float(rate) < 1):
+        raise PCXError(f"false_alarm_rate must lie between 0 and 1, such as 0.05, not {rate!r}.")
+
+
+def judge(
+    rows: Rows, files: np.ndarray | None, fit: Fit, names: list[str], false_alarm_rate: float
+) -> Prediction:
+    """The verdict on each row. `files` are the rows' image files, if they have any."""
+    check_rate(false_alarm_rate)
+    if not fit.calibration.can_flag(false_alarm_rate):
+        warnings.warn(
+            f"{len(fit.calibration.scores)} calibration samples are too few to flag anything at a "
+            f"false-alarm rate of {false_alarm_rate}. Calibrate on more, or raise the rate.",
+            stacklevel=3,
+        )
+    labels, vectors = rows.prediction, rows.relevance
+    match = fit.prototypes.match(labels, vectors)
+    if fit.score is None:
+        scores = fit.prototypes.scores_at(labels, match.distance, rows.evidence)
+        reasons = np.where(
+            match.prototype == NO_PROTOTYPE,
+            "the predicted class has no prototypes",
+            "unlike the prototypes of its class",
+        )
+    else:
+        scores = fit.score(rows)
+        reasons = np.full(len(rows), f"strange by the score {fit.score.title}")
+    p_values = fit.calibration.p_values(scores)
+    is_outlier = p_values <= false_alarm_rate
+    prototype_names, marks = fit.notes.of_samples(labels, match.prototype)
+    return Prediction(
+        index=rows.index,
+        file=np.full(len(scores), None) if files is None else files,
+        label=labels,
+        class_name=np.array([names[label] for label in labels], object),
+        prototype=match.prototype,
+        prototype_name=prototype_names,
+        mark=marks,
+        log_likelihood=match.log_likelihood,
+        outlier_score=scores,
+        p_value=p_values,
+        is_outlier=is_outlier,
+        reason=np.where(is_outlier, reasons, "").astype(object),
+        relevance=vectors,
+        calibration=fit.calibration.kind,
+    )

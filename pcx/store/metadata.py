@@ -1,0 +1,44 @@
+"""The JSON that a store keeps beside its columns."""
+
+from typing import Any, NotRequired, TypedDict
+
+# What must be the same for stored vectors to be reused. Errors quote its keys.
+Fingerprint = TypedDict(
+    "Fingerprint",
+    {
+        "weights": str,
+        "layers": list[str],
+        "concept_axes": list[int],
+        "concepts": dict[str, str] | None,  # by layer, where they are not channels
+        "task": NotRequired[str | None],  # None for classification
+        "outputs": str | bool | None,
+        "composite": str,
+        "precision": str,
+        "output": int | str | None,
+        "classes": list[int],
+        "target": str,
+        "preprocessing": str,
+        "data or preprocessing": str,
+    },
+)
+
+
+class Description(TypedDict):
+    """What the inputs and the classes were like."""
+
+    class_names: list[str]
+    folders: NotRequired[list[str] | None]
+    aliases: dict[str, str]
+    probe: list[float] | None  # the first logits for a fixed input
+    input_shape: list[int]
+    value_range: list[list[float]]  # the input values of black and of white
+    normalisation: tuple[list[float], list[float]] | None
+    preprocessing: dict[str, Any] | None
+    random: bool
+    root: str | None
+    has_files: bool
+
+
+def checksum_column(fingerprint: Fingerprint) -> str:
+    """A checksum belongs to a sample, which only in classification is the same as a row."""
+    return "inputs/checksum" if fingerprint.get("task") else "samples/checksum"
