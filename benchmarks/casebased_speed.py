@@ -102,17 +102,17 @@ def explanation(options, folder):
                 image, model.preprocessing, viewer, **places, output_format="png", device="cpu"
             )
 
-        def own_maps(localisation=localisation):
+        def pcx_maps(localisation=localisation):
             return model.explain(image, localisation=localisation)
 
-        def own_file():
-            own_maps().plot().savefig(folder / "own.png")
+        def pcx_file():
+            pcx_maps().plot().savefig(folder / "pcx.png")
             plt.close()
 
-        assert len(own_maps().shown) == len(peer_maps()) == 10
-        own_file()
-        report(f"10 maps, {localisation}", seconds({"CaBRNet": peer_maps, "pcx": own_maps}))
-        report("  with the figure", seconds({"CaBRNet": peer_file, "pcx": own_file}))
+        assert len(pcx_maps().shown) == len(peer_maps()) == 10
+        pcx_file()
+        report(f"10 maps, {localisation}", seconds({"CaBRNet": peer_maps, "pcx": pcx_maps}))
+        report("  with the figure", seconds({"CaBRNet": peer_file, "pcx": pcx_file}))
 
 
 def head_costs():

@@ -79,8 +79,8 @@ def output(peer, x):
 )
 def test_checkpoints_give_its_logits(pair, data, name, options, tmp_path):
     peer, model = pair(name, **options)
-    model.save(tmp_path / "own")
-    for each in (model, load_checkpoint(tmp_path / "own")):
+    model.save(tmp_path / "saved")
+    for each in (model, load_checkpoint(tmp_path / "saved")):
         torch.testing.assert_close(each(data[0]), output(peer, data[0]), atol=1e-4, rtol=0)
     assert model.preprocessing == Preprocessing((48, 48), 48)
 
@@ -169,9 +169,14 @@ def test_maps_equal_its_own(pair, ours, theirs):
     (peer, model), x = pair("ProtoPNet"), torch.randn(1, 3, 224, 224)
     explanation = model.explain(x, top=1, localisation=ours)
     expected = SUPPORTED_ATTRIBUTION_FUNCTIONS[theirs](
-        model=peer, img=Image.new("RGB", (224, 224)), img_tensor=x, proto_idx=explanation.shown[0],
-        device="cpu", location="max" if ours == "backprop" else None, normalize=True,
-    )  # fmt: skip
+        model=peer,
+        img=Image.new("RGB", (224, 224)),
+        img_tensor=x,
+        proto_idx=explanation.shown[0],
+        device="cpu",
+        location="max" if ours == "backprop" else None,
+        normalize=True,
+    )
     np.testing.assert_allclose(explanation.maps[0], expected, atol=2e-3)
 
 

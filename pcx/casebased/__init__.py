@@ -1,7 +1,10 @@
 """Models with prototypes built in: ProtoPNet and its relatives."""
 
-from pcx.casebased.explaining.local import CaseExplanation
+# Each layer imports only from those before it:
+# parts, network, checkpoint, training and inspection, model, models, files.
+
 from pcx.casebased.files.loading import load_checkpoint
+from pcx.casebased.inspection.local import CaseExplanation
 from pcx.casebased.model import CaseBasedModel, Decision
 from pcx.casebased.models.pipnet import PIPNet
 from pcx.casebased.models.protopnet import ProtoPNet

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from pcx import interpretation
-from pcx.casebased.explaining.localise import LOCALISATIONS
+from pcx.casebased.inspection.localise import LOCALISATIONS
 from pcx.cli import options
 from pcx.errors import PCXError
 from pcx.interpretation.attribution import KINDS

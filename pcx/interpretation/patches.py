@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pcx.casebased import CaseBasedModel, ProtoTree
-from pcx.casebased.explaining.localise import localise, require_localisation
+from pcx.casebased.inspection.localise import localise, require_localisation
 from pcx.casebased.parts.tree import END
 from pcx.errors import ModelError
 from pcx.interpretation.method import Method, Response, Targets

@@ -154,10 +154,13 @@ def test_any_backbone_cut_anywhere(name, layer, shape, tmp_path):
 def test_pcx_takes_prototype_scores_as_concepts(trained, kind, few, test):
     model, x = trained(kind), test[0][:20]
     run = PCX(model, n_prototypes=1).fit(few)
-    own = model.predict(x)
-    x, scores = x[own.label >= 0], torch.from_numpy(own.prototype_scores[own.label >= 0])
+    decision = model.predict(x)
+    x, scores = (
+        x[decision.label >= 0],
+        torch.from_numpy(decision.prototype_scores[decision.label >= 0]),
+    )
     result = run.predict(x)
-    assert (run.layer_, list(result.label)) == ("scores", list(own.label[own.label >= 0]))
+    assert (run.layer_, list(result.label)) == ("scores", list(decision.label[decision.label >= 0]))
     if kind == "ProtoTree":
         expected = torch.zeros_like(scores)
         for row, leaf in enumerate(model.leaf_taken(scores)):

@@ -136,10 +136,15 @@ def original_modules(prefix):
         f"{prefix}resnet_features": [ResNet_features, BasicBlock, Bottleneck],
         f"{prefix}vgg_features": [VGG_features],
         f"{prefix}densenet_features": [DenseNet_features, _DenseBlock, _DenseLayer],
-        "model": [PPNet], "prototree.prototree": [ProtoTree], "prototree.branch": [Branch],
-        "prototree.leaf": [Leaf], "util.l2conv": [L2Conv2D],
-        "features": [], "prototree": [], "util": [],
-    }  # fmt: skip
+        "model": [PPNet],
+        "prototree.prototree": [ProtoTree],
+        "prototree.branch": [Branch],
+        "prototree.leaf": [Leaf],
+        "util.l2conv": [L2Conv2D],
+        "features": [],
+        "prototree": [],
+        "util": [],
+    }
     with pytest.MonkeyPatch.context() as patch:
         for name, classes in homes.items():
             patch.setitem(sys.modules, name, module := types.ModuleType(name))

@@ -1,1 +1,1 @@
-"""Checkpoints and configs: those of pcx, of CaBRNet and of the original authors."""
+"""Building models from files: checkpoints of pcx and of other tools, and configs."""

@@ -9,14 +9,14 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from pcx.casebased.files.checkpoint import load_weights, section
+from pcx.casebased.checkpoint import load_weights, prefixed, section
 from pcx.casebased.files.originals import prototype_state
 from pcx.casebased.files.pickles import read_pickle
 from pcx.casebased.files.trees import tree_state
 from pcx.casebased.model import CaseBasedModel
-from pcx.casebased.models.catalogue import MODELS
+from pcx.casebased.models.catalogue import build_model
 from pcx.casebased.parts.backbone import Backbone
-from pcx.casebased.parts.similarity import Cosine
+from pcx.casebased.parts.similarity import Activation, Cosine, Rounding
 from pcx.data.preprocessing import Preprocessing, as_preprocessing
 from pcx.errors import StoreError
 from pcx.support.settings import read_yaml
@@ -24,7 +24,7 @@ from pcx.support.settings import read_yaml
 ARCHITECTURE = "model_arch.yml"
 
 # Each similarity's activation, stability factor and arithmetic.
-_SIMILARITIES = {
+_SIMILARITIES: dict[str, tuple[Activation, float, Rounding | None]] = {
     "ProtoPNetSimilarity": ("log", 1e-4, "cdist"),
     "ProtoTreeSimilarity": ("exp", 1e-14, "cdist"),
     "LegacyProtoPNetSimilarity": ("log", 1e-4, "protopnet"),
@@ -35,13 +35,16 @@ _TRANSFORMS = ("Resize", "CenterCrop", "ToTensor", "Normalize", "Grayscale")
 
 
 def load(folder: Path) -> CaseBasedModel:
-    config, state = read_yaml(folder / ARCHITECTURE), read_pickle(folder / "model_state.pth")
-    name, params = config["top_arch"]["name"], config["classifier"]["params"]
+    """Rebuild the model that one of CaBRNet's checkpoint folders holds."""
+    config = read_yaml(folder / ARCHITECTURE)
+    state = read_pickle(folder / "model_state.pth")
+    name = config["top_arch"]["name"]
+    params = config["classifier"]["params"]
     if name not in _HEADS:
         raise StoreError(f"{folder} holds a {name}. pcx imports CaBRNet's {', '.join(_HEADS)}.")
     backbone, add_on, weights = _extractor(config["extractor"], state, folder)
     settings, head = _HEADS[name](section(state, "classifier"), params, state)
-    model = MODELS[name.lower()](backbone, params["num_classes"], add_on=add_on, **settings)
+    model = build_model(name, backbone, n_classes=params["num_classes"], add_on=add_on, **settings)
     if name == "PIPNet":
         head["similarity.prototypes"] = model.similarity.prototypes
     else:
@@ -64,23 +67,22 @@ def _extractor(config: Any, state: Any, folder: Path) -> tuple[Backbone, list[An
             "other than 2. pcx imports one pipeline on a plain torchvision backbone."
         )
     backbone = Backbone(
-        network["arch"].lower(), pipelines[0]["source_layer"], pretrained=False,
+        network["arch"].lower(),
+        pipelines[0]["source_layer"],
+        pretrained=False,
         keep_resolution_above=divider.get("min_channels"),
-    )  # fmt: skip
+    )
     backbone.preprocessing = _preprocessing(folder / "dataset.yml")
     weights = _renamed(state, "extractor.convnet", "extractor.backbone.network")
     layers = {k: v for k, v in (pipelines[0].get("add_on") or {}).items() if k != "init_mode"}
     for number, name in enumerate(layers):
         weights |= _renamed(state, f"extractor.add_on.{name}", f"extractor.add_on.{number}")
-    return (
-        backbone,
-        [{**(x.get("params") or {}), "type": x["type"]} for x in layers.values()],
-        weights,
-    )
+    add_on = [{**(layer.get("params") or {}), "type": layer["type"]} for layer in layers.values()]
+    return backbone, add_on, weights
 
 
 def _renamed(state: Any, old: str, new: str) -> dict[str, Tensor]:
-    return {f"{new}.{key}": tensor for key, tensor in section(state, old).items()}
+    return prefixed(section(state, old), new)
 
 
 def _set_similarity(model: CaseBasedModel, config: Any) -> None:
@@ -90,8 +92,9 @@ def _set_similarity(model: CaseBasedModel, config: Any) -> None:
     params = config.get("params") or {}
     if rounding is None:
         model.similarity = Cosine(model.similarity.prototypes.detach())
-    epsilon = float(params.get("stability_factor", epsilon))
-    vars(model.similarity).update(activation=activation, epsilon=epsilon, rounding=rounding)
+    model.similarity.activation = activation
+    model.similarity.epsilon = float(params.get("stability_factor", epsilon))
+    model.similarity.rounding = rounding
     if model.settings.get("log_probabilities", False) != params.get("log_probabilities", False):
         raise StoreError(
             "Only one of classifier and similarity has log_probabilities set, so CaBRNet mixes "
@@ -118,7 +121,8 @@ def _prototree(head: Any, params: Any, state: Any) -> tuple[dict[str, Any], dict
 
 def _protopool(head: Any, params: Any, state: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     choice = head["proto_slot_map"]
-    choice = choice.softmax(1) if params.get("compatibility_mode") else choice
+    if params.get("compatibility_mode"):
+        choice = choice.softmax(1)
     is_hard = bool(((choice == 0) | (choice == 1)).all() and (choice.sum(1) == 1).all())
     if not is_hard:
         warnings.warn(
@@ -132,7 +136,7 @@ def _protopool(head: Any, params: Any, state: Any) -> tuple[dict[str, Any], dict
         "choice": choice,
     }
     settings = {"prototypes": choice.shape[1], "slots": choice.shape[2], "mixed": not is_hard}
-    return settings, {f"head.{key}": tensor for key, tensor in weights.items()}
+    return settings, prefixed(weights, "head")
 
 
 def _pipnet(head: Any, params: Any, state: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -157,18 +161,17 @@ def _preprocessing(path: Path) -> Preprocessing | None:
         return None
     built = [getattr(transforms, step["type"])(**step.get("params", {})) for step in steps]
     for step in built:
-        Preprocessing(size=max(torch.tensor(getattr(step, "size", 1)).flatten().tolist()))  # limits
+        sides = torch.tensor(getattr(step, "size", 1)).flatten().tolist()
+        Preprocessing(size=max(sides))  # refuses a size that would exhaust the memory
+    # The steps that work on pictures must come before those that work on tensors.
     built.sort(key=lambda step: isinstance(step, transforms.ToTensor | transforms.Normalize))
-    return as_preprocessing(
-        transforms.Compose(built), Image.radial_gradient("L").convert("RGB").crop((0, 0, 250, 190))
-    )
+    probe = Image.radial_gradient("L").convert("RGB").crop((0, 0, 250, 190))
+    return as_preprocessing(transforms.Compose(built), probe)
 
 
 def _steps(config: Any) -> list[Any]:
+    """Flatten a nested description of transforms."""
     if isinstance(config, dict) and "type" in config:
         return _steps(config["transforms"]) if config["type"] == "Compose" else [config]
-    return [
-        s
-        for item in (config.values() if isinstance(config, dict) else config)
-        for s in _steps(item)
-    ]
+    items = config.values() if isinstance(config, dict) else config
+    return [step for item in items for step in _steps(item)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pcx.casebased.files.checkpoint import load_weights
+from pcx.casebased.checkpoint import load_weights, prefixed
 from pcx.casebased.files.pickles import Record
 from pcx.casebased.files.trees import tree_state
 from pcx.casebased.model import CaseBasedModel
@@ -24,6 +24,7 @@ _MAX_LAYERS = 10_000
 
 
 def convert(record: Any, path: Path) -> CaseBasedModel:
+    """Rebuild the model from what `read_pickle` found in the file `path`."""
     if isinstance(record, Mapping):
         raise StoreError(f"{path} holds weights alone. {_what_is_missing(record)}")
     kind = record.kind if isinstance(record, Record) else None
@@ -46,16 +47,17 @@ def _what_is_missing(state: Mapping[Any, Any]) -> str:
 
 
 def _protopnet(record: Any) -> CaseBasedModel:
-    parts, size = record._modules, getattr(record, "img_size", 224)
+    parts = record._modules
+    size = getattr(record, "img_size", 224)
     backbone, add_on, state = _extractor(parts["features"], parts["add_on_layers"], size)
-    own = record.prototype_class_identity
-    activation: Any = getattr(record, "prototype_activation_function", "log")
+    identity = record.prototype_class_identity
+    activation = vars(record).get("prototype_activation_function", "log")
     model = ProtoPNet(
-        backbone, own.shape[1], add_on=add_on, prototypes_per_class=1, activation=activation
+        backbone, identity.shape[1], add_on=add_on, prototypes_per_class=1, activation=activation
     )
     model.similarity.epsilon = float(getattr(record, "epsilon", 1e-4))
-    model.similarity.rounding = "protopnet"  # type: ignore[assignment]
-    head = {"head.own": own > 0, "head.weight": parts["last_layer"]._parameters["weight"]}
+    model.similarity.rounding = "protopnet"
+    head = {"head.own": identity > 0, "head.weight": parts["last_layer"]._parameters["weight"]}
     load_weights(model, state | head | prototype_state(record._parameters["prototype_vectors"]))
     return model
 
@@ -76,13 +78,14 @@ def _prototree(record: Any) -> CaseBasedModel:
     logs = bool(getattr(record, "_log_probabilities", False))
     classes = head["head.leaves"].shape[1]
     model = ProtoTree(backbone, classes, add_on=add_on, depth=1, log_probabilities=logs)
-    model.similarity.rounding = "prototree"  # type: ignore[assignment]
+    model.similarity.rounding = "prototree"
     vectors = parts["prototype_layer"]._parameters["prototype_vectors"]
     load_weights(model, state | head | prototype_state(vectors))
     return model
 
 
 def prototype_state(vectors: Tensor) -> dict[str, Tensor]:
+    """Turn other tools' prototypes `(prototypes, channels, 1, 1)` into a state dict's entry."""
     if vectors.shape[2:] != (1, 1):
         raise StoreError(
             f"Prototypes of {tuple(vectors.shape[2:])} cells cannot be imported; 1 x 1 can."
@@ -106,12 +109,12 @@ def _describe(
         raise ValueError(f"it has over {_MAX_LAYERS:,} layers")
     if record.kind in ARGUMENTS or record.kind == "Linear":
         tensors = {k: v for k, v in (record._parameters | record._buffers).items() if v is not None}
-        state.update({f"{name}.{key}": tensor for key, tensor in tensors.items()})
+        state.update(prefixed(tensors, name))
         known = ARGUMENTS.get(record.kind, "").split()
         spec = {key: value for key, value in vars(record).items() if key in known}
-        return {"type": record.kind, **spec} | (
-            {"bias": "bias" in tensors} if record.kind == "Conv2d" else {}
-        )
+        if record.kind == "Conv2d":
+            spec["bias"] = "bias" in tensors
+        return {"type": record.kind, **spec}
     children = {key: child for key, child in record._modules.items() if child is not None}
     if record.kind == "ResNet_features":
         children = {key: children[key] for key in _RESNET if key in children}

@@ -5,6 +5,7 @@ import pickle
 import types
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,7 +55,7 @@ def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> Tenso
     return tensor
 
 
-_FUNCTIONS: dict[tuple[str, str], Any] = {
+_FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("builtins", "set"): set,
     ("__builtin__", "set"): set,
     ("torch", "Size"): tuple,
@@ -110,6 +111,7 @@ def _load(data: bytes) -> Any:
 
 
 def read_pickle(path: Path) -> Any:
+    """Read a pickle as tensors, plain values and `Record`s. Anything else in it is refused."""
     try:
         return _load(path.read_bytes())
     except _Refused as refused:

@@ -26,4 +26,7 @@ def tree_state(root: Any, read: Callable[[Any], Any]) -> dict[str, Tensor]:
         else:
             prototype, absent, present = found
             waiting += [(present, [*path, 2 * prototype + 1]), (absent, [*path, 2 * prototype])]
-    return {"head.paths": pad_sequence(paths, True, END), "head.leaves": torch.stack(leaves)}
+    return {
+        "head.paths": pad_sequence(paths, batch_first=True, padding_value=END),
+        "head.leaves": torch.stack(leaves),
+    }

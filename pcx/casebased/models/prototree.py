@@ -1,17 +1,18 @@
 """ProtoTree (Nauta et al. 2021): a soft decision tree with a prototype in each branch."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from pcx.casebased.model import AddOn, CaseBasedModel, Network, require_count
+from pcx.casebased.model import CaseBasedModel
+from pcx.casebased.network import AddOn, BackboneLike, require_count
 from pcx.casebased.parts.similarity import Euclidean
-from pcx.casebased.parts.tree import TreeHead
+from pcx.casebased.parts.tree import Inference, TreeHead
 from pcx.casebased.training.feed import Feed
-from pcx.casebased.training.plan import Change, Epoch, Outcome, ProjectedRecipe, Step
+from pcx.casebased.training.plan import Change, Epoch, Group, Outcome, ProjectedRecipe, Step
 from pcx.casebased.training.projection import project
 from pcx.casebased.training.start import start_tree
 from pcx.errors import ModelError
@@ -20,14 +21,23 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_DEPTH = 16
-Inference = Literal["soft", "sample_max", "greedy"]
 
 
 class ProtoTreeRecipe(ProjectedRecipe):
-    """In the warm-up, only the last block of the backbone learns with the tree.
+    """How a `ProtoTree` is trained: warm-up, joint training, pruning and projection.
 
-    halve_at : the epochs from which the rates are halved.
-    prune_below : leaves that are no surer go. By default twice chance: 0.01 for 200 classes.
+    Parameters
+    ----------
+    warm_up_epochs, joint_epochs : int
+        The epochs in which only the backbone's last block learns with the tree, and those in which
+        all of it does.
+    rate, backbone_rate : float
+        The learning rates from the backbone's last block on, and below it.
+    halve_at : list of int
+        The epochs at which the rates are halved.
+    prune_below : float, optional
+        Leaves that are no surer of a class than this are removed. By default twice chance, which
+        is 0.01 for 200 classes, but at most 0.1 above chance.
     """
 
     warm_up_epochs: NonNegativeInt = 30
@@ -40,10 +50,30 @@ class ProtoTreeRecipe(ProjectedRecipe):
 
 
 class ProtoTree(CaseBasedModel):
-    """Returns class probabilities, or their logarithms. See `ProtoPNet` for the first arguments.
+    """A soft decision tree, in which each branch asks whether its prototype is in the image.
 
-    `inference` "soft" weighs all leaves; "sample_max" takes the likeliest, and "greedy" the one
-    that the likelier side of each branch leads to. It can be changed later, as an attribute.
+    Parameters
+    ----------
+    backbone : str, Module or Backbone
+        `timm/NAME`, a torchvision name, or a module that `torch.fx` can trace, which is copied.
+    n_classes : int
+        The number of classes.
+    layer : str, optional
+        Where to cut the backbone. By default at its last feature map.
+    depth : int, default=9
+        The number of levels. Before pruning, the tree has `2**depth` leaves.
+    add_on : sequence of str or dict, optional
+        The layers after the backbone, as in `[{"type": "Conv2d", "out_channels": 64}, "Sigmoid"]`.
+        By default a 1 x 1 convolution to 256 channels and a sigmoid.
+    log_probabilities : bool, default=False
+        Whether the class scores are log-probabilities, and not probabilities.
+    inference : {"soft", "sample_max", "greedy"}, default="soft"
+        "soft" weighs all leaves. "sample_max" takes the likeliest, and "greedy" the one that the
+        likelier side of each branch leads to.
+
+    References
+    ----------
+    Nauta et al. (2021), "Neural Prototype Trees for Interpretable Fine-grained Image Recognition".
     """
 
     recipe = ProtoTreeRecipe
@@ -51,7 +81,7 @@ class ProtoTree(CaseBasedModel):
 
     def __init__(
         self,
-        backbone: Network,
+        backbone: BackboneLike,
         n_classes: int,
         *,
         layer: str | None = None,
@@ -61,21 +91,28 @@ class ProtoTree(CaseBasedModel):
         inference: Inference = "soft",
     ) -> None:
         require_count("depth", depth, MAX_DEPTH)
-        default: AddOn = [{"type": "Conv2d", "out_channels": 256, "bias": False}, "Sigmoid"]
-        super().__init__(
-            backbone, n_classes, layer, default if add_on is None else add_on,
-            depth=depth, log_probabilities=log_probabilities,
-        )  # fmt: skip
-        require_count("The head's size", n_classes * 2**depth, 10**9)
+        has_default_add_on = add_on is None
         if add_on is None:
-            nn.init.xavier_normal_(self.extractor.add_on[0].weight)
+            add_on = [{"type": "Conv2d", "out_channels": 256, "bias": False}, "Sigmoid"]
+        super().__init__(
+            backbone,
+            n_classes,
+            layer,
+            add_on,
+            depth=depth,
+            log_probabilities=log_probabilities,
+        )
+        require_count("The head's size", n_classes * 2**depth, 10**9)
+        if has_default_add_on:
+            nn.init.xavier_normal_(self.extractor.add_on.get_parameter("0.weight"))
         prototypes = 0.5 + 0.1 * torch.randn(2**depth - 1, self.channels)
-        self.similarity = Euclidean(prototypes, "exp", 1e-14)
+        self.similarity = Euclidean(prototypes, "exp", epsilon=1e-14)
         self.head = TreeHead(n_classes, depth)
         self.inference = inference
 
     @property
     def inference(self) -> Inference:
+        """How the leaves give the output: "soft", "sample_max" or "greedy". It can be set."""
         return self.settings["inference"]
 
     @inference.setter
@@ -86,18 +123,39 @@ class ProtoTree(CaseBasedModel):
 
     @property
     def members(self) -> Tensor:
+        """The classes of the leaves below each prototype: booleans `(n_prototypes, n_classes)`."""
         return self.head.members_of(self.n_prototypes)
 
     def leaf_taken(self, scores: Tensor, label: int | None = None) -> Tensor:
-        """The likeliest leaf; with a `label`, the one that adds most to that class."""
-        arrivals = self.head.arrivals(
-            (scores > 0.5).float() if self.inference == "greedy" else scores
-        )
-        if label is not None and self.inference == "soft":
-            arrivals = arrivals + self.head.leaves.log_softmax(1)[:, label]
-        return arrivals.argmax(1)
+        """Find the leaf in which each sample most likely ends.
+
+        Parameters
+        ----------
+        scores : Tensor of shape (n_samples, n_prototypes)
+            The prototype scores.
+        label : int, optional
+            With soft inference, find instead the leaf that adds most to this class.
+
+        Returns
+        -------
+        Tensor of shape (n_samples,)
+            Rows of `head.leaves` and `head.paths`.
+        """
+        return self.head.leaf_taken(scores, self.inference, label)
 
     def decide(self, scores: Tensor) -> Tensor:
+        """Send prototype scores down the tree, as `inference` says.
+
+        Parameters
+        ----------
+        scores : Tensor of shape (n_samples, n_prototypes)
+            The prototype scores.
+
+        Returns
+        -------
+        class_scores : Tensor of shape (n_samples, n_classes)
+            The classes' probabilities, or their logarithms.
+        """
         values = scores.detach() if self._passes_relevance else scores
         if self.inference == "soft":
             output = self.head(values)
@@ -109,10 +167,39 @@ class ProtoTree(CaseBasedModel):
         return output if self.settings["log_probabilities"] else output.exp()
 
     def prepare_for_relevance(self, is_lrp: bool) -> str:
+        """Make the tree ready for relevance, and switch its output to log-probabilities.
+
+        Parameters
+        ----------
+        is_lrp : bool
+            Whether LRP's relevance is propagated, and not a plain gradient.
+
+        Returns
+        -------
+        str
+            The name of the layer whose outputs are the concepts.
+        """
         self.settings["log_probabilities"] = True  # the nearest thing to logits
         return super().prepare_for_relevance(is_lrp)
 
-    def assess(self, z: Tensor, targets: Any, epoch: Epoch) -> Outcome:
+    def assess(self, z: Tensor, targets: Tensor, epoch: Epoch) -> Outcome:
+        """Compute the tree's loss for one batch. The leaves learn without gradients.
+
+        Parameters
+        ----------
+        z : Tensor of shape (n_samples, n_channels, rows, columns)
+            Feature maps, as `extractor` gives them.
+        targets : Tensor of shape (n_samples,)
+            The true classes.
+        epoch : Epoch
+            The current epoch.
+
+        Returns
+        -------
+        Outcome
+            Log-probabilities `(n_samples, n_classes)`, the scalar term "cross_entropy", and the
+            update of the leaves.
+        """
         head = self.head
         arrivals = head.arrivals(self.score(z))
         output = head.mix(arrivals)
@@ -127,17 +214,32 @@ class ProtoTree(CaseBasedModel):
             output, {"cross_entropy": nn.functional.nll_loss(output, targets)}, update_leaves
         )
 
-    def plan(self, recipe: Any) -> list[Step]:
+    def plan(self, recipe: ProtoTreeRecipe) -> list[Step]:
+        """Plan warm-up, joint training, pruning and projection.
+
+        Parameters
+        ----------
+        recipe : ProtoTreeRecipe
+            The keywords of `fit`.
+
+        Returns
+        -------
+        list of Epoch or Change
+            The steps, in order.
+        """
         steps = recipe.first_steps(self)
         for number in range(recipe.warm_up_epochs + recipe.joint_epochs):
-            joint = number >= recipe.warm_up_epochs
-            rates: Any = dict.fromkeys(["late", "add_on", "prototypes"], recipe.rate)
-            rates |= {"early": recipe.backbone_rate} if joint else {}
-            scale = 0.5 ** sum(number >= start for start in recipe.halve_at)
-            rates = {group: rate * scale for group, rate in rates.items()}
-            steps.append(
-                Epoch("joint" if joint else "warm-up", rates, {"cross_entropy": 1}, epsilon=1e-7)
-            )
+            phase = "warm-up" if number < recipe.warm_up_epochs else "joint"
+            rates: dict[Group, float] = {
+                "late": recipe.rate,
+                "add_on": recipe.rate,
+                "prototypes": recipe.rate,
+            }
+            if phase == "joint":
+                rates["early"] = recipe.backbone_rate
+            halvings = [start for start in recipe.halve_at if start <= number]
+            rates = {group: rate * 0.5 ** len(halvings) for group, rate in rates.items()}
+            steps.append(Epoch(phase, rates, {"cross_entropy": 1}, epsilon=1e-7))
         return [
             *steps,
             Change("pruning", lambda _: self.prune(recipe.prune_below)),
@@ -145,18 +247,54 @@ class ProtoTree(CaseBasedModel):
         ]
 
     def start_on_patches(self, feed: Feed) -> None:
-        start_tree(self, feed)
+        """Give similar classes neighbouring leaves, and place each prototype to tell them apart.
+
+        Parameters
+        ----------
+        feed : Feed
+            The training images.
+        """
+        start_tree(self, self.head, feed)
 
     def prune(self, below: float | None = None) -> "ProtoTree":
-        """Remove the leaves that are no surer of a class than `below`, and needless branches."""
-        chance = 1 / self.n_classes
-        self.keep(self.head.prune(min(2 * chance, chance + 0.1) if below is None else below))
+        """Remove the leaves that are unsure of their class, and the branches left needless.
+
+        Parameters
+        ----------
+        below : float, optional
+            Leaves whose top probability is no higher go. By default twice chance, but at most 0.1
+            above chance.
+
+        Returns
+        -------
+        self
+            The model, changed in place.
+        """
+        if below is None:
+            chance = 1 / self.n_classes
+            below = min(2 * chance, chance + 0.1)
+        self.keep(self.head.prune(below))
         return self
 
     def plot_tree(
         self, depth: int = 4, localisation: str = "upsampling", view: str = "crop"
     ) -> "Figure":
-        """The first levels of the tree, with each branch's source patch. `report` draws all."""
-        from pcx.casebased.explaining.figures import plot_tree
+        """Draw the first levels of the tree, with each branch's source patch.
 
-        return plot_tree(self, depth, localisation, view)
+        Parameters
+        ----------
+        depth : int, default=4
+            How many levels to draw, at most 7. `report` shows them all.
+        localisation : {"upsampling", "backprop", "smoothgrad", "prp", "random"}
+            How a prototype's patch is found in an image.
+        view : {"box", "crop", "heatmap"}, default="crop"
+            How a patch is shown. The box and the crop enclose the top 5 % of its map.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The figure.
+        """
+        from pcx.casebased.inspection.figures import plot_tree  # matplotlib loads slowly
+
+        return plot_tree(self, self.head, depth, localisation, view)

@@ -17,22 +17,32 @@ from pcx.model.loading import is_hub_name, load_model
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import private_copy
 
+_LIBRARIES: list[list[str]] = [[], ["timm"], ["torchvision"]]
+_MAX_EXTRA_TOKENS = 16  # class and register tokens
+
 
 class Backbone(nn.Module):
-    """Images in, a feature map `(samples, channels, height, width)` out.
+    """A network that is cut at one of its layers, so that it gives feature maps.
 
     Parameters
     ----------
-    network
+    network : str or Module
         `timm/NAME`, a torchvision name, or a module that `torch.fx` can trace, which is copied.
-    layer
+    layer : str, optional
         Where to cut. By default at the last feature map.
-    pretrained, weights
-        Whether to download weights for a name, or a state dict file to use instead.
-    preprocessing
-        How image files become inputs. By default the network's own.
-    keep_resolution_above
+    pretrained : bool, default=True
+        Whether to download the weights of a named network.
+    weights : str or Path, optional
+        A state dict file for a named network, instead of the download.
+    preprocessing : Preprocessing, optional
+        How image files become inputs. By default as the network declares.
+    keep_resolution_above : int, optional
         Convolutions with more input channels than this get half their stride, for finer maps.
+
+    Attributes
+    ----------
+    channels : int
+        The number of channels of the feature map.
     """
 
     def __init__(
@@ -46,17 +56,10 @@ class Backbone(nn.Module):
         keep_resolution_above: int | None = None,
     ) -> None:
         super().__init__()
-        self.is_random = not isinstance(network, nn.Module) and not (pretrained or weights)
-        self.origin = None if isinstance(network, nn.Module) else network
-        if isinstance(network, str):
-            if not is_hub_name(network) or network.split("/")[:-1] not in _LIBRARIES:
-                raise ModelError(f"A backbone is timm/NAME or a torchvision name, not {network!r}.")
-            whole = load_model(network, weights, pretrained=pretrained)
-        elif isinstance(network, nn.Module):
-            whole = private_copy(network, "cpu").float().requires_grad_()
-            whole.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        else:
-            whole = build(network).eval()
+        is_module = isinstance(network, nn.Module)
+        self.is_random = not (is_module or pretrained or weights)
+        self.origin = None if is_module else network
+        whole = _whole_network(network, weights, pretrained)
         self.preprocessing = preprocessing or preprocessing_of(whole)
         self.keep_resolution_above = keep_resolution_above
         if keep_resolution_above is not None:
@@ -70,16 +73,16 @@ class Backbone(nn.Module):
                 f"The backbone fails on images of shape {tuple(example.shape[1:])} ({error}). Name "
                 "its layer=, or pass Backbone(network, preprocessing=pcx.Preprocessing(size))."
             ) from error
-        self.layer = layer if layer or is_cut else Engine(whole, example).layers.default().name
+        if not layer and not is_cut:
+            layer = Engine(whole, example).layers.default().name
+        self.layer = layer
         self.network = whole if self.layer is None else _cut(whole, self.layer)
         self.channels_last = False
         with torch.no_grad():
             shape = self.eval()(example).shape
         if len(shape) != 4:
             raise ModelError(f"{self.layer!r} gives no feature map. Cut at an earlier layer.")
-        aspect = math.log(example.shape[2] / example.shape[3])
-        skew = [abs(math.log(shape[i] / shape[i + 1]) - aspect) for i in (1, 2)]
-        self.channels_last = skew[0] < skew[1]  # as in Swin
+        self.channels_last = _has_channels_last(shape, example.shape)
         self.channels = shape[3 if self.channels_last else 1]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -93,26 +96,62 @@ class Backbone(nn.Module):
         return torch.rand(shape, generator=torch.Generator())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the feature maps of a batch of images.
+
+        Parameters
+        ----------
+        x : Tensor of shape (n_samples, n_colours, height, width)
+            Preprocessed images.
+
+        Returns
+        -------
+        Tensor of shape (n_samples, channels, rows, columns)
+            The feature maps. A transformer's patch tokens are laid out in this form too.
+        """
         y = self.network(x)
-        y = y["map"] if isinstance(y, dict) else y
-        if y.ndim == 3:  # tokens; those in front of the patches have no place
-            patch = next(m for m in self.network.modules() if isinstance(m, nn.Conv2d)).stride
-            height, width = x.shape[2] // patch[0], x.shape[3] // patch[1]
-            if not height * width <= y.shape[1] <= height * width + 16:
-                raise ModelError(f"The tokens of {self.layer!r} are no grid of patches.")
-            return y[:, -height * width :].unflatten(1, (height, width)).permute(0, 3, 1, 2)
+        if isinstance(y, dict):
+            y = y["map"]
+        if y.ndim == 3:
+            return self._as_grid(y, x)
         return y.permute(0, 3, 1, 2) if self.channels_last else y
 
+    def _as_grid(self, tokens: Tensor, x: Tensor) -> Tensor:
+        """Lay a transformer's patch tokens out as a map. The tokens before them have no place."""
+        embedding = next(m for m in self.network.modules() if isinstance(m, nn.Conv2d))
+        rows = x.shape[2] // embedding.stride[0]
+        columns = x.shape[3] // embedding.stride[1]
+        n_patches = rows * columns
+        if not n_patches <= tokens.shape[1] <= n_patches + _MAX_EXTRA_TOKENS:
+            raise ModelError(f"The tokens of {self.layer!r} are no grid of patches.")
+        return tokens[:, -n_patches:].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
     def early_and_late(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The parameters below the last block, such as `layer4.1`, and those from it on."""
+        """Split the parameters at the last block, such as `layer4.1`, which may train sooner.
+
+        Returns
+        -------
+        early : list of Parameter
+            Those below the last block.
+        late : list of Parameter
+            Those from the last block on.
+        """
         names, weights = zip(*self.network.named_parameters(), strict=True)
         last = next(n for n, w in zip(names[::-1], weights[::-1], strict=True) if w.ndim > 1)
-        block = re.match(r"(.*?\.)?\d+\.|.*\.|", last)[0]  # type: ignore[index]
+        # The block's name runs to the first number in the path, or else to the last dot.
+        match = re.match(r"(.*?\.)?\d+\.|.*\.", last)
+        block = match[0] if match else ""
         start = next(i for i, name in enumerate(names) if name.startswith(block))
         return list(weights[:start]), list(weights[start:])
 
     def description(self) -> dict[str, Any]:
-        """Plain values from which the same backbone can be built, without its weights."""
+        """Describe the backbone in plain values, for a checkpoint.
+
+        Returns
+        -------
+        dict
+            The arguments that build it again, without its weights. `network` is None if it was
+            given as a module.
+        """
         return {
             "network": self.origin,
             "layer": self.layer,
@@ -121,7 +160,25 @@ class Backbone(nn.Module):
         }
 
 
-_LIBRARIES: list[list[str]] = [[], ["timm"], ["torchvision"]]
+def _whole_network(
+    network: str | nn.Module | Spec, weights: str | Path | None, pretrained: bool
+) -> nn.Module:
+    if isinstance(network, str):
+        if not is_hub_name(network) or network.split("/")[:-1] not in _LIBRARIES:
+            raise ModelError(f"A backbone is timm/NAME or a torchvision name, not {network!r}.")
+        return load_model(network, weights, pretrained=pretrained)
+    if isinstance(network, nn.Module):
+        copy = private_copy(network, "cpu").float().requires_grad_()
+        return copy.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return build(network).eval()
+
+
+def _has_channels_last(output: torch.Size, image: torch.Size) -> bool:
+    """Tell whether axes 1 and 2 fit the image's aspect ratio best, as they do in Swin."""
+    aspect = math.log(image[2] / image[3])
+    misfit_if_last = abs(math.log(output[1] / output[2]) - aspect)
+    misfit_if_first = abs(math.log(output[2] / output[3]) - aspect)
+    return misfit_if_last < misfit_if_first
 
 
 def _halve_strides(network: nn.Module, channels: int) -> None:

@@ -6,19 +6,20 @@ from torch.nn import functional
 
 
 class LinearHead(nn.Module):
-    """Starts at 1 for each class's own inputs, and at `other` elsewhere."""
+    """Weights start at 1 between a class and its inputs, and at `other_weight` elsewhere."""
 
-    own: Tensor  # (inputs, classes)
+    own: Tensor  # the paper's class identity `(inputs, classes)`; checkpoints fix this name
     bias: nn.Parameter | None
 
-    def __init__(self, classes: int, each: int, other: float) -> None:
+    def __init__(self, classes: int, inputs_per_class: int, other_weight: float) -> None:
         super().__init__()
-        own = torch.eye(classes, dtype=torch.bool).repeat_interleave(each, 0)
-        self.register_buffer("own", own)
+        identity = torch.eye(classes, dtype=torch.bool).repeat_interleave(inputs_per_class, 0)
+        self.register_buffer("own", identity)
         self.register_parameter("bias", None)
-        self.weight = nn.Parameter(torch.where(own.T, 1.0, other).contiguous())
+        self.weight = nn.Parameter(torch.where(identity.T, 1.0, other_weight).contiguous())
 
     def forward(self, scores: Tensor) -> Tensor:
+        """Turn scores `(samples, prototypes)` into class scores `(samples, classes)`."""
         return functional.linear(scores, self.weights(), self.bias)
 
     def weights(self) -> Tensor:
@@ -35,7 +36,9 @@ class LinearHead(nn.Module):
         return (self.weight.abs() * ~self.own.T).sum()
 
     def keep(self, ids: Tensor) -> None:
-        self.own, self.weight = self.own[ids], nn.Parameter(self.weight.detach()[:, ids])
+        """Remove all prototypes but `ids`."""
+        self.own = self.own[ids]
+        self.weight = nn.Parameter(self.weight.detach()[:, ids])
 
 
 class SlotHead(LinearHead):
@@ -46,18 +49,22 @@ class SlotHead(LinearHead):
         self.choice = nn.Parameter(nn.init.xavier_normal_(torch.empty(classes, prototypes, slots)))
 
     def hard_choice(self) -> Tensor:
+        """Mark each slot's favourite prototype with a one, `(classes, prototypes, slots)`."""
         best = self.choice.argmax(1, keepdim=True)
         return torch.zeros_like(self.choice).scatter_(1, best, 1)
 
     def weights(self) -> Tensor:
+        """Add up the weights of the slots that hold each prototype, `(classes, prototypes)`."""
         pooled = self.weight.new_zeros(self.choice.shape[:2])
         return pooled.index_add(1, self.choice.argmax(1).flatten(), self.weight)
 
     @property
     def members(self) -> Tensor:
+        """A prototype stands for the classes that have it in a slot."""
         return self.hard_choice().any(2).T
 
     def keep(self, ids: Tensor) -> None:
+        """Remove all prototypes but `ids`."""
         self.choice = nn.Parameter(self.choice.detach()[:, ids])
 
 
@@ -71,8 +78,10 @@ class SparseHead(LinearHead):
             self.bias = nn.Parameter(torch.zeros(classes))
 
     def weights(self) -> Tensor:
+        """Return the weights, cut off at zero, `(classes, prototypes)`."""
         return self.weight.relu()
 
     @property
     def members(self) -> Tensor:
+        """A prototype stands for the classes to which it still has a weight."""
         return self.weight.T > 1e-3

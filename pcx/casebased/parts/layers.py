@@ -31,16 +31,20 @@ class Residual(nn.ModuleDict):
     """A ResNet's basic or bottleneck block, under torchvision's names."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self["bn2"](self["conv2"](self["bn1"](self["conv1"](x)).relu()))
+        """Add the convolutions' output to the shortcut."""
+        y = self["bn1"](self["conv1"](x)).relu()
+        y = self["bn2"](self["conv2"](y))
         if "conv3" in self:
             y = self["bn3"](self["conv3"](y.relu()))
-        return (y + (self["downsample"](x) if "downsample" in self else x)).relu()
+        shortcut = self["downsample"](x) if "downsample" in self else x
+        return (y + shortcut).relu()
 
 
 class Dense(nn.Sequential):
     """A DenseNet's layer, which appends its output to its input."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Append the new channels to the input's."""
         return torch.cat([x, super().forward(x)], 1)
 
 
@@ -48,10 +52,12 @@ CONTAINERS = {"Sequential": nn.Sequential, "Residual": Residual, "Dense": Dense}
 
 
 def build(spec: Spec) -> nn.Module:
+    """Build the layer or the container that `spec` describes."""
     arguments = dict(spec)
     kind = arguments.pop("type", None)
     if kind in CONTAINERS:
-        return CONTAINERS[kind](OrderedDict((k, build(v)) for k, v in spec["layers"].items()))
+        children = OrderedDict((name, build(child)) for name, child in spec["layers"].items())
+        return CONTAINERS[kind](children)
     if kind not in ARGUMENTS:
         raise ModelError(f"A layer's type must be one of {', '.join(ARGUMENTS)}, not {kind!r}.")
     try:
@@ -65,7 +71,7 @@ def build(spec: Spec) -> nn.Module:
 
 
 def build_add_on(layers: Sequence[Spec | str], channels: int) -> tuple[nn.Sequential, int]:
-    """The layers, each told how many channels it gets, and how many come out."""
+    """Build layers that follow `channels` channels. Also return how many come out."""
     built = nn.Sequential()
     for layer in layers:
         spec: dict[str, Any] = {"type": layer} if isinstance(layer, str) else dict(layer)
@@ -73,7 +79,8 @@ def build_add_on(layers: Sequence[Spec | str], channels: int) -> tuple[nn.Sequen
             spec = {"kernel_size": 1, **spec, "in_channels": channels}
         elif spec.get("type") == "BatchNorm2d":
             spec["num_features"] = channels
-        built.append(module := build(spec))
+        module = build(spec)
+        built.append(module)
         if isinstance(module, nn.Conv2d):
             channels = module.out_channels
             nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")

@@ -16,6 +16,7 @@ class Similarity(nn.Module):
     """A distance, and a falling function of it. A `cell` is a flat position in the map."""
 
     prototypes: nn.Parameter  # (prototypes, channels)
+    rounding: Rounding | None = None  # see `Euclidean`, the only one that heeds it
 
     def __init__(
         self, prototypes: Tensor, activation: Activation = "linear", epsilon: float = 1e-4
@@ -25,11 +26,11 @@ class Similarity(nn.Module):
         self.activation, self.epsilon = activation, epsilon
 
     def distances(self, z: Tensor) -> Tensor:
-        """`(samples, prototypes, height, width)`"""
+        """Compare every cell with every prototype, `(samples, prototypes, rows, columns)`."""
         raise NotImplementedError
 
     def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
-        """Of `vectors` `(..., ids, channels)`, each to its own prototype."""
+        """Compare `vectors` `(..., len(ids), channels)` with the prototypes `ids`, one to one."""
         raise NotImplementedError
 
     def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
@@ -38,6 +39,7 @@ class Similarity(nn.Module):
         return products / nonzero(products.sum(-1, keepdim=True))
 
     def activate(self, distances: Tensor) -> Tensor:
+        """Turn distances into similarities."""
         if self.activation == "log":
             distances = distances.relu()
             return torch.log((distances + 1) / (distances + self.epsilon))
@@ -46,6 +48,7 @@ class Similarity(nn.Module):
         return -distances
 
     def maps(self, z: Tensor) -> Tensor:
+        """Compute the similarity maps `(samples, prototypes, rows, columns)`."""
         return self.activate(self.distances(z))
 
     def nearest(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,10 +57,11 @@ class Similarity(nn.Module):
         return least, cells
 
     def with_relevance(self, z: Tensor, scores: Tensor) -> Tensor:
-        """`scores`, whose relevance goes to the nearest cells as in PRP."""
+        """Return `scores` such that their relevance goes to the nearest cells, as in PRP."""
 
         def pullback(signal: Tensor) -> Tensor:
-            constant, relevance = z.detach().float(), signal * scores.detach()
+            constant = z.detach().float()
+            relevance = signal * scores.detach()
             ids = relevance.any(0).nonzero()[:, 0]
             cells = self.distances(constant).flatten(2).argmin(2)[:, ids]
             parts = self.shares(vectors_at(constant, cells), ids) * relevance[:, ids, None]
@@ -66,6 +70,7 @@ class Similarity(nn.Module):
         return redirect(z, scores, pullback)
 
     def keep(self, ids: Tensor) -> None:
+        """Remove all prototypes but `ids`."""
         self.prototypes = nn.Parameter(self.prototypes.detach()[ids])
 
 
@@ -77,31 +82,36 @@ class Euclidean(Similarity):
     arithmetic of another tool, for a model that must give that tool's outputs.
     """
 
-    rounding: Rounding | None = None
-
     def distances(self, z: Tensor) -> Tensor:
+        """Expand the square, so that all distances come from a convolution."""
         if self.rounding == "cdist":
             distances = torch.cdist(z.flatten(2).mT, self.prototypes) ** 2
             return distances.mT.unflatten(2, z.shape[2:])
         kernels = self.prototypes[..., None, None]
-        sizes = kernels.square().sum((1, 2, 3))
+        prototype_squares = kernels.square().sum((1, 2, 3))
         if self.rounding is None:
-            return functional.conv2d(z, -2 * kernels, sizes) + z.square().sum(1, keepdim=True)
-        own, products = functional.conv2d(z**2, torch.ones_like(kernels)), torch.conv2d(z, kernels)
+            return functional.conv2d(z, -2 * kernels, prototype_squares) + z.square().sum(
+                1, keepdim=True
+            )
+        patch_squares = functional.conv2d(z**2, torch.ones_like(kernels))
+        products = torch.conv2d(z, kernels)
         if self.rounding == "protopnet":
-            return own + (sizes[:, None, None] - 2 * products)
-        return own + sizes[:, None, None] - 2 * products
+            return patch_squares + (prototype_squares[:, None, None] - 2 * products)
+        return patch_squares + prototype_squares[:, None, None] - 2 * products
 
     def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Sum the squared differences directly."""
         return (vectors - self.prototypes[ids]).square().sum(-1)
 
     def nearest(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Find the nearest cells, and outside training compute their distances exactly."""
         least, cells = super().nearest(z)
         if not (self.training or self.rounding):
             least = self.pair_distances(vectors_at(z, cells), slice(None))
         return least, cells
 
     def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Give the most relevance to the channels that match best."""
         closeness = 1 / ((vectors - self.prototypes[ids]).square() + 1e-12)
         return closeness / closeness.sum(-1, keepdim=True)
 
@@ -110,9 +120,11 @@ class DotProduct(Similarity):
     """Minus the scalar product."""
 
     def distances(self, z: Tensor) -> Tensor:
+        """Negate every cell's product with every prototype."""
         return functional.conv2d(z, -self.prototypes[..., None, None])
 
     def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Negate each pair's product."""
         return -(vectors * self.prototypes[ids]).sum(-1)
 
 
@@ -120,13 +132,16 @@ class Cosine(Similarity):
     """One minus the cosine."""
 
     def distances(self, z: Tensor) -> Tensor:
+        """Compute every cell's cosine distance to every prototype."""
         lengths = z.norm(dim=1, keepdim=True) * self.prototypes.norm(dim=1)[:, None, None]
         return 1 - torch.conv2d(z, self.prototypes[..., None, None]) / (lengths + self.epsilon)
 
     def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Compute each pair's cosine distance."""
         return 1 - functional.cosine_similarity(vectors, self.prototypes[ids], -1, self.epsilon)
 
     def activate(self, distances: Tensor) -> Tensor:
+        """Return the cosine."""
         return 1 - distances
 
 
@@ -137,12 +152,15 @@ class ChannelShare(Similarity):
         super().__init__(torch.empty(channels, 0))
 
     def distances(self, z: Tensor) -> Tensor:
+        """Negate each cell's softmax."""
         return -z.softmax(1)
 
     def pair_distances(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Negate each vector's softmax at its prototype's channel."""
         return -(vectors.softmax(-1) * self.shares(vectors, ids)).sum(-1)
 
     def shares(self, vectors: Tensor, ids: Tensor | slice) -> Tensor:
+        """Give all relevance to the prototype's channel."""
         channels = torch.arange(vectors.shape[-1], device=vectors.device)
         return (channels[ids, None] == channels).to(vectors.dtype).expand_as(vectors)
 

@@ -1,5 +1,7 @@
 """A soft decision tree, held as a table of paths so that it runs as a few tensor operations."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -8,6 +10,7 @@ from pcx.errors import ModelError
 from pcx.relevance.redirect import nonzero, redirect
 
 END = -1
+Inference = Literal["soft", "sample_max", "greedy"]
 
 
 class TreeHead(nn.Module):
@@ -22,7 +25,8 @@ class TreeHead(nn.Module):
 
     def __init__(self, classes: int, depth: int) -> None:
         super().__init__()
-        leaf, level = torch.arange(2**depth)[:, None], torch.arange(depth)
+        leaf = torch.arange(2**depth)[:, None]
+        level = torch.arange(depth)
         present = (leaf >> (depth - 1 - level)) & 1
         steps = torch.where(present == 1, 2 ** (depth - 1 - level), 1)  # branches in pre-order
         self.register_buffer("paths", 2 * (steps.cumsum(1) - steps) + present)
@@ -39,11 +43,22 @@ class TreeHead(nn.Module):
         return _pick(self.edges(scores), self.paths).sum(2)
 
     def mix(self, arrivals: Tensor) -> Tensor:
+        """Weigh the leaves' class distributions by `arrivals`, and take the logarithm."""
         with torch.autocast(arrivals.device.type, enabled=False):
             return (arrivals.exp() @ self.leaves.softmax(1)).clamp_min(1e-37).log()
 
     def forward(self, scores: Tensor) -> Tensor:
+        """Turn scores `(samples, prototypes)` into log-probabilities `(samples, classes)`."""
         return self.mix(self.arrivals(scores))
+
+    def leaf_taken(self, scores: Tensor, inference: Inference, label: int | None = None) -> Tensor:
+        """Find each sample's likeliest leaf, or the leaf that adds most to the class `label`."""
+        if inference == "greedy":
+            scores = (scores > 0.5).float()
+        arrivals = self.arrivals(scores)
+        if label is not None and inference == "soft":
+            arrivals = arrivals + self.leaves.log_softmax(1)[:, label]
+        return arrivals.argmax(1)
 
     def with_relevance(self, scores: Tensor, output: Tensor, leaf: Tensor) -> Tensor:
         """`output`, whose relevance is the class's probability, divided along the path to `leaf`.
@@ -52,7 +67,8 @@ class TreeHead(nn.Module):
         """
 
         def pullback(signal: Tensor) -> Tensor:
-            values, path = scores.detach().float(), self.paths[leaf]
+            values = scores.detach().float()
+            path = self.paths[leaf]
             edges = self.edges(values)
             terms = edges.gather(1, path % edges.shape[1])
             parts = terms / nonzero(terms.sum(1, keepdim=True))
@@ -83,13 +99,17 @@ class TreeHead(nn.Module):
                 "would leave no tree. Train for longer, or lower prune_below."
             )
         paths = self.paths[sure]
+        # A branch still decides only if its other edge is in use too. The rest are cut out.
         both_ways = torch.isin(paths ^ 1, paths) & (paths != END)
         order = (~both_ways).int().argsort(dim=1, stable=True)
         paths = paths.masked_fill(~both_ways, END).gather(1, order)
-        self.paths, self.leaves = paths[:, : int(both_ways.sum(1).max())], self.leaves[sure]
+        depth = int(both_ways.sum(1).max())
+        self.paths = paths[:, :depth]
+        self.leaves = self.leaves[sure]
         return (paths[paths != END] // 2).unique()
 
     def keep(self, ids: Tensor) -> None:
+        """Renumber the edges for a model that has only the prototypes `ids` left."""
         renumbered = 2 * torch.searchsorted(ids, self.paths // 2) + self.paths % 2
         self.paths = torch.where(self.paths == END, END, renumbered)
 

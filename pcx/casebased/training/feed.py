@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import WeightedRandomSampler
 
+from pcx.casebased.network import PrototypeNetwork
 from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
 from pcx.data.classes import require_same_numbering
 from pcx.data.images import ImageFiles, require_no_strays
@@ -19,23 +20,27 @@ from pcx.model.inference import fast_inference
 from pcx.relevance.private import device_of, weights_version
 from pcx.support.progress import progress_bar
 
-if TYPE_CHECKING:
-    from pcx.casebased.model import CaseBasedModel
-
 Level = Literal["backbone", "scores"]
 CACHE_BYTES = 2_000_000_000
 
 
-class Feed:
-    """A frozen backbone runs once for each image and its mirror image, if there are no other views.
+class _Cached(NamedTuple):
+    weights: list[Any]  # the versions of the weights that gave these values
+    values: Tensor
+    labels: Tensor
 
-    Rows are positions in the source. What is cached is computed in one fixed order, so that a
-    resumed run gets the same bits.
+
+class Feed:
+    """The training images of one model, in batches.
+
+    A frozen backbone runs once for each image and its mirror image, if there are no other views.
+    Rows are positions in the source, and a group is the rows of one batch. What is cached is
+    computed in one fixed order, so that a resumed run gets the same bits.
     """
 
     def __init__(
         self,
-        model: "CaseBasedModel",
+        model: PrototypeNetwork,
         data: Any,
         plain: Any = None,
         augment: str = "none",
@@ -50,7 +55,7 @@ class Feed:
             require_same_numbering(model.class_names, self.source.class_names)
         if self.plain.is_random:
             raise DataError("plain= must give the same image each time. Take its augmentation out.")
-        self._cache: dict[tuple[Level, bool], tuple[Any, Tensor, Tensor]] = {}
+        self._cache: dict[tuple[Level, bool], _Cached] = {}
 
     def _indexed(self, data: Any) -> Indexed:
         source = self.model.open(data)
@@ -60,22 +65,30 @@ class Feed:
         return source
 
     def _plain(self) -> Indexed:
-        source, own = self.source, self.model.preprocessing
+        source = self.source
         if not source.is_random:
             return source
         shape = tuple(main_input(source.example()).shape[2:])
-        if source.samples is None or own is None or not source.normalisation or own.size != shape:
+        preprocessing = self.model.preprocessing
+        if (
+            source.samples is None
+            or not source.normalisation
+            or preprocessing is None
+            or preprocessing.size != shape
+        ):
             raise DataError(
                 "The data is augmented at random, but prototypes must be patches of real images. "
                 "Also pass the images without augmentation: fit(loader, plain=dataset)."
             )
-        return Indexed(ImageFiles(source.samples, own), source.indices)
+        return Indexed(ImageFiles(source.samples, preprocessing), source.indices)
 
     def labels_of(self, batch: Batch) -> Tensor:
+        """Return a batch's labels, checked and on the model's device."""
         labels = label_array(batch)
         if (labels == NO_LABEL).any():
             raise DataError("Every training image needs a label. Put each class in its own folder.")
-        if (wrong := (labels < 0) | (labels >= self.model.n_classes)).any():
+        wrong = (labels < 0) | (labels >= self.model.n_classes)
+        if wrong.any():
             raise DataError(
                 f"Sample {batch.indices[wrong][0]} has the label {labels[wrong][0]}, but the model "
                 f"has n_classes={self.model.n_classes}. Number the classes from 0."
@@ -84,46 +97,52 @@ class Feed:
 
     def order(self) -> np.ndarray:
         """The rows of one pass: shuffled, or drawn by the weights of the loader's sampler."""
-        indices, sampler = self.source.indices, getattr(self.source.loader, "sampler", None)
+        indices = self.source.indices
+        sampler = getattr(self.source.loader, "sampler", None)
         if isinstance(sampler, WeightedRandomSampler):
-            return torch.multinomial(sampler.weights[indices], len(indices), True).numpy()
+            return torch.multinomial(
+                sampler.weights[indices], len(indices), replacement=True
+            ).numpy()
         return torch.randperm(len(indices)).numpy()
 
     def images(self, groups: list[np.ndarray]) -> Iterator[tuple[Tensor, Tensor]]:
         """Augmented images, and their labels."""
         seeds = torch.Generator().manual_seed(torch.initial_seed())
-        for batch in self.source.load_groups(
-            [self.source.indices[g] for g in groups], self.device, seeds
-        ):
+        indices = [self.source.indices[rows] for rows in groups]
+        for batch in self.source.load_groups(indices, self.device, seeds):
             x = main_input(batch.inputs).to(self.device, torch.float32, non_blocking=True)
             if self.augment != "none":
-                x = torch.where(_coins(len(x), x.device).view(-1, 1, 1, 1), x.flip(3), x)
-            yield (random_view(x, 1.0) if self.augment == "crop" else x), self.labels_of(batch)
+                mirrored = _coin_flips(len(x), x.device)
+                x = torch.where(mirrored.view(-1, 1, 1, 1), x.flip(3), x)
+            if self.augment == "crop":
+                x = random_view(x, 1.0)
+            yield x, self.labels_of(batch)
 
     def frozen(self, level: Level, groups: list[np.ndarray]) -> Iterator[tuple[Tensor, Tensor]]:
         """What the model makes of the augmented images, up to `level`."""
         if self.plain is not self.source or self.augment == "crop" or not self._fits(level):
             for x, labels in self.images(groups):
-                yield self._raise(self.run_backbone(x), level), labels
+                yield self._continue_to(self.run_backbone(x), level), labels
             return
-        values, labels = self._cached(level, False)
-        mirrors = self._cached(level, True)[0] if self.augment == "mirror" else None
+        values, labels = self._cached(level, mirrored=False)
+        mirrors = self._cached(level, mirrored=True)[0] if self.augment == "mirror" else None
         for rows in groups:
             batch = values[rows]
             if mirrors is not None:
-                mirrored = _coins(len(rows), self.device)
+                mirrored = _coin_flips(len(rows), self.device)
                 batch[mirrored] = mirrors[rows][mirrored]
             yield batch, labels[rows]
 
     def features(self, rows: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Feature maps of the plain images, and their labels."""
-        batches = self.backbone_outputs(False, rows)
+        batches = self.backbone_outputs(rows=rows)
         return ((self.model.extractor.add_on(values), labels) for values, labels in batches)
 
     def run_backbone(self, x: Tensor) -> Tensor:
+        """Run the backbone in evaluation mode, without gradients."""
         return fast_inference(self.model.extractor.backbone)(x)
 
-    def _raise(self, values: Tensor, level: Level) -> Tensor:
+    def _continue_to(self, values: Tensor, level: Level) -> Tensor:
         if level == "backbone":
             return values
         with torch.no_grad(), self.model.evaluating():
@@ -134,18 +153,23 @@ class Feed:
         return self.run_backbone(main_input(self.plain.example())).numel()
 
     def _fits(self, level: Level) -> bool:
-        each = self.model.n_prototypes if level == "scores" else self._backbone_values
+        values_per_image = self.model.n_prototypes if level == "scores" else self._backbone_values
         views = 2 if self.augment == "mirror" else 1
-        return 4 * each * views * len(self.plain.indices) <= CACHE_BYTES
+        return (
+            torch.float32.itemsize * values_per_image * views * len(self.plain.indices)
+            <= CACHE_BYTES
+        )
 
     def backbone_outputs(
         self, mirrored: bool = False, rows: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the backbone's outputs for the plain images, and their labels."""
         if not self._fits("backbone"):
             return self._computed(mirrored, rows)
         values, labels = self._cached("backbone", mirrored)
-        chosen: Any = slice(None) if rows is None else rows
-        return zip(values[chosen].split(32), labels[chosen].split(32), strict=True)
+        if rows is not None:
+            values, labels = values[rows], labels[rows]
+        return zip(values.split(32), labels.split(32), strict=True)
 
     def _computed(
         self, mirrored: bool, rows: np.ndarray | None = None
@@ -158,18 +182,22 @@ class Feed:
 
     def _cached(self, level: Level, mirrored: bool) -> tuple[Tensor, Tensor]:
         model = self.model
-        parts = (
-            [model.extractor, model.similarity] if level == "scores" else [model.extractor.backbone]
-        )
-        marks = [weights_version(part) for part in parts]
-        if self._cache.get((level, mirrored), [None])[0] != marks:
-            self._cache.pop((level, mirrored), None)
+        if level == "scores":
+            weights = [weights_version(model.extractor), weights_version(model.similarity)]
+        else:
+            weights = [weights_version(model.extractor.backbone)]
+        key = level, mirrored
+        if key in self._cache and self._cache[key].weights != weights:
+            del self._cache[key]  # frees its memory before the new values come
+        if key not in self._cache:
             read = self.backbone_outputs if level == "scores" else self._computed
-            batches = [(self._raise(values, level), labels) for values, labels in read(mirrored)]
+            batches = [
+                (self._continue_to(values, level), labels) for values, labels in read(mirrored)
+            ]
             values, labels = map(torch.cat, zip(*batches, strict=True))
-            self._cache[level, mirrored] = marks, values, labels
-        return self._cache[level, mirrored][1:]
+            self._cache[key] = _Cached(weights, values, labels)
+        return self._cache[key].values, self._cache[key].labels
 
 
-def _coins(count: int, device: torch.device) -> Tensor:
+def _coin_flips(count: int, device: torch.device) -> Tensor:
     return (torch.rand(count) < 0.5).to(device)

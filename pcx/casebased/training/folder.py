@@ -16,9 +16,8 @@ import pandas as pd
 import torch
 import xxhash
 
-from pcx import __version__
-from pcx.casebased.files import checkpoint
-from pcx.casebased.model import CaseBasedModel
+from pcx.casebased import checkpoint
+from pcx.casebased.network import PrototypeNetwork
 from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Recipe
 from pcx.errors import StoreError
@@ -29,25 +28,29 @@ from pcx.support.files import only_writer, replacing
 from pcx.support.tables import write_csv
 
 History = list[dict[str, Any]]
-_RECORD, _PROGRESS = "run.json", "progress.safetensors"
+_RECORD = "run.json"
+_PROGRESS = "progress.safetensors"
 
 
 class RunFolder:
-    """Without a path it keeps nothing."""
+    """Keeps a run's record, progress and result on disk. Without a path it keeps nothing."""
 
-    def __init__(self, path: Path | None, model: CaseBasedModel) -> None:
-        self.path, self.model, self._next_save = path, model, 0.0
+    def __init__(self, path: Path | None, model: PrototypeNetwork) -> None:
+        self.path = path
+        self.model = model
+        self._next_save = 0.0
 
     @classmethod
     @contextmanager
     def opened(
         cls,
         out: str | Path | None,
-        model: CaseBasedModel,
+        model: PrototypeNetwork,
         recipe: Recipe,
         feed: Feed,
         overwrite: bool,
     ) -> Iterator[Self]:
+        """Lock the folder `out`, and begin a run there or check that it holds this one."""
         if out is None:
             yield cls(None, model)
             return
@@ -57,17 +60,17 @@ class RunFolder:
         path.mkdir(parents=True, exist_ok=True)
         with only_writer(path / _RECORD):
             folder = cls(path, model)
-            folder._begin(path, _asked(model, recipe, feed, path), feed.device, overwrite)
+            folder._begin(path, _run_settings(model, recipe, feed, path), feed.device, overwrite)
             yield folder
 
     def _begin(
-        self, path: Path, asked: dict[str, Any], device: torch.device, overwrite: bool
+        self, path: Path, settings: dict[str, Any], device: torch.device, overwrite: bool
     ) -> None:
         if (path / _RECORD).exists() and (path / _PROGRESS).exists() and not overwrite:
             try:
                 record = json.loads((path / _RECORD).read_bytes())
                 require_version(record["format_version"], path)
-                require_match(record["settings"], asked, path, START_OVER)
+                require_match(record["settings"], settings, path, START_OVER)
                 return
             except (json.JSONDecodeError, KeyError) as error:
                 raise StoreError(f"{path / _RECORD} is damaged. {START_OVER}") from error
@@ -77,17 +80,13 @@ class RunFolder:
         libraries = {name: version(name) for name in ("torch", "torchvision", "timm", "numpy")}
         record = {
             "format_version": FORMAT_VERSION,
-            "settings": asked,
-            "versions": {"pcx": __version__, "python": platform.python_version(), **libraries},
-            "hardware": {
-                "system": platform.platform(),
-                "cores": os.cpu_count(),
-                "threads": torch.get_num_threads(),
-                "instructions": torch.backends.cpu.get_cpu_capability(),
-                "device": torch.cuda.get_device_name(device)
-                if device.type == "cuda"
-                else str(device),
+            "settings": settings,
+            "versions": {
+                "pcx": version("pcx-xai"),
+                "python": platform.python_version(),
+                **libraries,
             },
+            "hardware": _hardware(device),
         }
         with replacing(path / _RECORD) as file:
             file.write(json.dumps(record, indent=2).encode())
@@ -105,38 +104,63 @@ class RunFolder:
             moments[int(number)][name] = tensor
         return header["history"], dict(moments)
 
-    def note(self, history: History, optimiser: Any) -> None:
+    def note(self, history: History, optimiser: torch.optim.Optimizer | None) -> None:
         """Save the progress, as long as saving takes under a tenth of the time."""
         start = time.monotonic()
         if self.path is None or start < self._next_save:
             return
         state = optimiser.state_dict()["state"] if optimiser else {}
-        moments = {f"optimiser.{n}.{k}": v for n, own in state.items() for k, v in own.items()}
+        moments: dict[str, torch.Tensor] = {}
+        for number, tensors in state.items():
+            moments |= checkpoint.prefixed(tensors, f"optimiser.{number}")
         checkpoint.write(self.path / _PROGRESS, self.model, moments, history=history)
         self._next_save = start + 10 * (time.monotonic() - start)
 
     def finish(self, history: History) -> None:
+        """Save the history and the finished model."""
         if self.path is not None:
             self._next_save = 0
             self.note(history, None)
             write_csv(pd.DataFrame(history), self.path / "history.csv")
-            self.model.save(self.path)
+            checkpoint.save_model(self.model, self.path)
 
 
-def _asked(model: CaseBasedModel, recipe: Recipe, feed: Feed, path: Path) -> dict[str, Any]:
-    plain, backbone = feed.plain, model.extractor.backbone
-    # An object that was interrupted has trained since, and still belongs to this run.
-    starts = vars(model).setdefault("_first_weights", {})
-    if (key := str(path.absolute())) not in starts:
-        fresh = "random" if backbone.is_random else weights_digest(backbone)
-        starts[key] = weights_digest(model) if model.is_trained else fresh
-    spots = plain.indices[np.unique(np.linspace(0, len(plain.indices) - 1, 256).astype(int))]
-    digest = xxhash.xxh3_64_hexdigest(plain.checksums_of(spots).tobytes())
+def _run_settings(
+    model: PrototypeNetwork, recipe: Recipe, feed: Feed, path: Path
+) -> dict[str, Any]:
+    """Collect all that must be the same for a run to be resumed."""
+    indices = feed.plain.indices
+    spot_checks = indices[np.unique(np.linspace(0, len(indices) - 1, 256).astype(int))]
+    digest = xxhash.xxh3_64_hexdigest(feed.plain.checksums_of(spot_checks).tobytes())
     return {
         "model": type(model).__name__,
         **model.extractor.backbone.description(),
-        "first weights": starts[key],
+        "first weights": _first_weights(model, path),
         **model.settings,
         **recipe.model_dump(),
         "data": f"{len(feed.source.indices)} images, checksum {digest}",
+    }
+
+
+def _first_weights(model: PrototypeNetwork, path: Path) -> str:
+    """Identify the weights with which this object began the run at `path`."""
+    # An object that was interrupted has trained since, and still belongs to this run.
+    by_run = vars(model).setdefault("_first_weights", {})
+    run = str(path.absolute())
+    if run not in by_run:
+        backbone = model.extractor.backbone
+        if model.is_trained:
+            by_run[run] = weights_digest(model)
+        else:
+            by_run[run] = "random" if backbone.is_random else weights_digest(backbone)
+    return by_run[run]
+
+
+def _hardware(device: torch.device) -> dict[str, Any]:
+    return {
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
     }

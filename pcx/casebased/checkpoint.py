@@ -1,4 +1,4 @@
-"""pcx's own checkpoint: a safetensors file, whose header describes the model in JSON."""
+"""The checkpoint of pcx: a safetensors file, whose header describes the model in JSON."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from pcx.casebased.model import CaseBasedModel
+from pcx.casebased.network import PrototypeNetwork
 from pcx.casebased.parts.sources import SourcePatches
 from pcx.errors import StoreError
 from pcx.relevance.shift import restore_shifts
@@ -20,39 +20,48 @@ MODEL_FILE = "model.safetensors"
 Tensors = Mapping[str, Tensor]
 
 
-def save_model(model: CaseBasedModel, path: Path) -> None:
-    """To a `.safetensors` file, or into a folder."""
-    path = path if path.suffix.lower() == ".safetensors" else path / MODEL_FILE
+def save_model(model: PrototypeNetwork, path: Path) -> None:
+    """Write the model to a `.safetensors` file, or into a folder."""
+    if path.suffix.lower() != ".safetensors":
+        path = path / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     write(path, model, {})
 
 
-def write(path: Path, model: CaseBasedModel, more: Tensors, **notes: Any) -> None:
+def write(path: Path, model: PrototypeNetwork, extra_tensors: Tensors, **notes: Any) -> None:
+    """Write a checkpoint, with further tensors and with `notes` in its header."""
     similarity = model.similarity
+    # A user's subclass is stored as the model of pcx that it extends.
+    kind = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("pcx."))
     header = {
         "format_version": FORMAT_VERSION,
-        "model": next(c.__name__ for c in type(model).__mro__ if c.__module__.startswith("pcx.")),
+        "model": kind.__name__,
         "backbone": model.extractor.backbone.description(),
         "settings": model.settings,
         "similarity": {
             "type": type(similarity).__name__,
             "activation": similarity.activation,
             "epsilon": similarity.epsilon,
-            "rounding": getattr(similarity, "rounding", None),
+            "rounding": similarity.rounding,
         },
         "class_names": model.class_names,
         "is_trained": model.is_trained,
         **notes,
     }
-    parts = {"model": model.state_dict(), "sources": model.sources.state() if model.sources else {}}
-    tensors = {f"{part}.{k}": v for part, own in parts.items() for k, v in own.items()} | dict(more)
-    plain = torch.contiguous_format
-    tensors = {k: v.detach().to("cpu", memory_format=plain, copy=True) for k, v in tensors.items()}
+    tensors = prefixed(model.state_dict(), "model")
+    if model.sources is not None:
+        tensors |= prefixed(model.sources.state(), "sources")
+    tensors.update(extra_tensors)
+    tensors = {
+        key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, tensor in tensors.items()
+    }
     with replacing(path) as file:
         file.write(safetensors.torch.save(tensors, {"pcx": json.dumps(header, default=int)}))
 
 
 def read(path: Path) -> tuple[dict[str, Any], Tensors]:
+    """Read a checkpoint's header and tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["pcx"])
@@ -66,18 +75,31 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
 
 
 def section(tensors: Tensors, name: str) -> dict[str, Tensor]:
-    return {k.removeprefix(f"{name}."): v for k, v in tensors.items() if k.startswith(f"{name}.")}
+    """Select the tensors whose keys start with `name` and a dot, and take that prefix off."""
+    prefix = f"{name}."
+    return {
+        key.removeprefix(prefix): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(prefix)
+    }
 
 
-def restore(model: CaseBasedModel, header: dict[str, Any], tensors: Tensors) -> None:
+def prefixed(tensors: Tensors, name: str) -> dict[str, Tensor]:
+    """Put `name` and a dot before each key: the reverse of `section`."""
+    return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+
+
+def restore(model: PrototypeNetwork, header: dict[str, Any], tensors: Tensors) -> None:
+    """Give the model a checkpoint's weights, source patches and class names."""
     load_weights(model, section(tensors, "model"))
     sources = section(tensors, "sources")
     model.sources = SourcePatches(**sources) if sources else None
-    model.class_names, model.is_trained = header["class_names"], header["is_trained"]
+    model.class_names = header["class_names"]
+    model.is_trained = header["is_trained"]
 
 
-def load_weights(model: CaseBasedModel, state: Tensors) -> None:
-    """Pruning changes the shapes of similarity and head, so theirs are taken from `state`."""
+def load_weights(model: PrototypeNetwork, state: Tensors) -> None:
+    """Load a state dict, in which pruning may have changed the shapes of similarity and head."""
     for name in ("similarity", "head"):
         part = getattr(model, name)
         for key, tensor in section(state, name).items():
@@ -85,5 +107,6 @@ def load_weights(model: CaseBasedModel, state: Tensors) -> None:
             new = old.new_empty(tensor.shape)
             setattr(part, key, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
     restore_shifts(model, state)
+    # Older files of other tools lack BatchNorm's counters.
     counters = {k: v for k, v in model.state_dict().items() if k.endswith("num_batches_tracked")}
     model.load_state_dict(counters | dict(state))

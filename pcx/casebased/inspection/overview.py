@@ -1,14 +1,14 @@
 """All of a model's prototypes, with their source patches."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
-from pcx.casebased.explaining.localise import localise
-from pcx.casebased.model import CaseBasedModel
+from pcx.casebased.inspection.localise import localise
+from pcx.casebased.network import PrototypeNetwork
 from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches
 from pcx.casebased.parts.tree import TreeHead
 from pcx.errors import DataError
@@ -16,7 +16,8 @@ from pcx.model.inference import remembered
 from pcx.support.progress import progress_bar
 
 
-def require_sources(model: CaseBasedModel) -> SourcePatches:
+def require_sources(model: PrototypeNetwork) -> SourcePatches:
+    """Return the model's source patches, or say how it can get them."""
     if model.sources is None:
         raise DataError(
             "This model does not know its prototypes' source patches. Train it to the end, or "
@@ -25,7 +26,8 @@ def require_sources(model: CaseBasedModel) -> SourcePatches:
     return model.sources
 
 
-def prototype_table(model: CaseBasedModel) -> pd.DataFrame:
+def prototype_table(model: PrototypeNetwork) -> pd.DataFrame:
+    """List the prototypes in use, with their classes and their source patches."""
     members = model.members.cpu().numpy()
     table = pd.DataFrame({"labels": [np.flatnonzero(row).tolist() for row in members]})
     if sources := model.sources:
@@ -34,7 +36,7 @@ def prototype_table(model: CaseBasedModel) -> pd.DataFrame:
     return table[members.any(1)].rename_axis("prototype")
 
 
-def prototypes_of(model: CaseBasedModel, label: int) -> list[int]:
+def prototypes_of(model: PrototypeNetwork, label: int) -> list[int]:
     """A class's prototypes, the weightiest first."""
     ids = model.members[:, label].nonzero()[:, 0]
     if not isinstance(model.head, TreeHead):
@@ -43,24 +45,26 @@ def prototypes_of(model: CaseBasedModel, label: int) -> list[int]:
 
 
 def source_pictures(
-    model: CaseBasedModel, ids: Sequence[int], localisation: str, view: str
+    model: PrototypeNetwork, ids: Sequence[int], localisation: str, view: str
 ) -> list[np.ndarray | None]:
     """Each prototype's source image with its patch marked, or None if it has none."""
     from pcx.views.patches import marked
 
     sources = require_sources(model)
-    known: dict[int, np.ndarray] = remembered(model, (sources, localisation), dict)
-    missing = torch.tensor([j for j in dict.fromkeys(ids) if j not in known], dtype=torch.long)
-    for some in progress_bar("Locating patches", True, missing.split(8) if len(missing) else []):
-        own = some[:, None], sources.cell[some, None]
-        maps = localise(model, sources.inputs(some), *own, localisation)
-        known.update(zip(some.tolist(), maps[:, 0].half().numpy(), strict=True))
-    return [
-        marked(sources.display(sources.inputs(j)), known[j].astype(np.float32), view)
-        if sources.index[j] != NO_SOURCE
-        else None
-        for j in ids
-    ]
+    maps: dict[int, np.ndarray] = remembered(model, (sources, localisation), dict)
+    missing = [j for j in dict.fromkeys(ids) if j not in maps]
+    batches = torch.tensor(missing).split(8) if missing else ()
+    for batch in progress_bar("Locating patches", True, batches):
+        cells = sources.cell[batch, None]
+        found = localise(model, sources.inputs(batch), batch[:, None], cells, localisation)
+        maps.update(zip(batch.tolist(), found[:, 0].half().numpy(), strict=True))
+
+    def picture(j: int) -> np.ndarray | None:
+        if sources.index[j] == NO_SOURCE:
+            return None
+        return marked(sources.display(sources.inputs(j)), maps[j].astype(np.float32), view)
+
+    return [picture(j) for j in ids]
 
 
 class Node(NamedTuple):
@@ -68,7 +72,7 @@ class Node(NamedTuple):
 
     leaves: np.ndarray  # all that lie below it
     prototype: int | None
-    children: Sequence[Any]
+    children: Sequence["Node"]
 
 
 def nested(head: TreeHead, depth: int | None = None) -> Node:
@@ -85,11 +89,11 @@ def nested(head: TreeHead, depth: int | None = None) -> Node:
     return node(np.arange(len(paths)), 0)
 
 
-def leaf_text(model: CaseBasedModel, node: Node) -> str:
-    chances, labels = model.head.leaves[node.leaves].softmax(1).max(1)
+def leaf_text(head: TreeHead, class_names: Sequence[str], node: Node) -> str:
+    """Caption a leaf with its class, or a subtree with a summary of its leaves."""
+    chances, labels = head.leaves[node.leaves].softmax(1).max(1)
     if len(node.leaves) == 1:
-        return f"{model.class_names[labels[0]]} ({chances[0]:.0%})"
-    names = [model.class_names[label] for label in labels.unique()]
-    return f"{len(node.leaves)} leaves: " + (
-        ", ".join(names) if len(names) < 3 else f"{len(names)} classes"
-    )
+        return f"{class_names[int(labels[0])]} ({chances[0]:.0%})"
+    names = [class_names[label] for label in labels.unique().tolist()]
+    summary = ", ".join(names) if len(names) < 3 else f"{len(names)} classes"
+    return f"{len(node.leaves)} leaves: {summary}"

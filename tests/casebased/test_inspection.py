@@ -8,7 +8,7 @@ from torch import nn
 
 from pcx import PCXError
 from pcx.casebased import ProtoPNet
-from pcx.casebased.explaining.localise import LOCALISATIONS
+from pcx.casebased.inspection.localise import LOCALISATIONS
 from pcx.data.preprocessing import Preprocessing
 
 

@@ -1,1 +1,0 @@
-"""Local and global explanations of a model with built-in prototypes."""

@@ -1,0 +1,1 @@
+"""Showing what a model's prototypes are, and which of them lie behind a prediction."""
