@@ -92,7 +92,7 @@ def _check_settings(run: "PCX") -> None:
     if not (isinstance(run.power, Real) and 0 < run.power <= 1):
         raise PCXError(f"power must be above 0 and at most 1, not {run.power!r}.")
     check_rate(run.false_alarm_rate)
-    PrototypeMixture(1, run.covariance_type, run.reg_covar, run.random_state)._validate_params()
+    PrototypeMixture(1, run.covariance_type, run.reg_covar, run.random_state).check_parameters()
 
 
 def _extract(run: "PCX", source: Source, pool: Pool, earlier: RelevanceStore | None) -> Binding:

@@ -22,7 +22,7 @@ class Precision(NamedTuple):
         return self.diagonal * delta + self.sign * (delta @ self.factor.T) @ self.factor
 
     def own_terms(self) -> np.ndarray:
-        """The diagonal of the whole matrix."""
+        """Return the diagonal of the whole matrix."""
         return self.diagonal + self.sign * np.square(self.factor, dtype=np.float64).sum(0)
 
     def matrix(self) -> np.ndarray:
@@ -43,7 +43,7 @@ def from_covariance(covariance: np.ndarray) -> Precision:
 def from_deviations(
     rows: np.ndarray, ridge: np.ndarray, max_rank: int | None, single: bool = False
 ) -> Precision:
-    """The inverse of `rows.T @ rows + diag(ridge)`, with a factor of at most `max_rank` rows.
+    """Invert `rows.T @ rows + diag(ridge)`, with a factor of at most `max_rank` rows.
 
     With `single`, the directions to keep are found in single precision, which is thrice as fast.
     """
@@ -70,7 +70,8 @@ def _truncated(rows: np.ndarray, ridge: np.ndarray, rank: int) -> Precision:
     # NumPy would work in double precision, and SciPy would keep other threads waiting.
     values, vectors = (part.numpy() for part in torch.linalg.eigh(torch.from_numpy(gram)))
     values = values.astype(np.float64).clip(1e-30)
-    kept, directions = values[-rank:], vectors[:, -rank:].T
+    kept = values[-rank:]
+    directions = vectors[:, -rank:].T
     if count < features:
         directions = directions @ white / np.sqrt(kept)[:, None]
     floor = 1 + values[:-rank].sum() / (features - rank)
@@ -81,18 +82,27 @@ def _truncated(rows: np.ndarray, ridge: np.ndarray, rank: int) -> Precision:
 
 
 def _invert_lower(lower: np.ndarray) -> np.ndarray:
-    """Block by block in NumPy: calling SciPy in between makes two BLAS thread pools fight."""
+    """Invert a lower triangular matrix, block by block.
+
+    This stays in NumPy, since calling SciPy in between makes two BLAS thread pools compete.
+    """
     if len(lower) <= 48:
         return np.linalg.inv(lower)
-    half, inverse = len(lower) // 2, np.zeros_like(lower)
-    top = inverse[:half, :half] = _invert_lower(lower[:half, :half])
-    bottom = inverse[half:, half:] = _invert_lower(lower[half:, half:])
+    half = len(lower) // 2
+    top = _invert_lower(lower[:half, :half])
+    bottom = _invert_lower(lower[half:, half:])
+    inverse = np.zeros_like(lower)
+    inverse[:half, :half] = top
+    inverse[half:, half:] = bottom
     inverse[half:, :half] = -bottom @ (lower[half:, :half] @ top)
     return inverse
 
 
 def squared_distances(x: np.ndarray, means: np.ndarray, precisions: list[Precision]) -> np.ndarray:
-    """Mahalanobis distances `(samples, means)`. A single precision is shared by all means."""
+    """Compute squared Mahalanobis distances `(samples, means)`.
+
+    If there is only one precision matrix, all means share it.
+    """
     centre = means.mean(0)  # keeps the expanded squares below accurate
     x, means = x - centre, means - centre
     diagonals = np.array([precision.diagonal for precision in precisions])
@@ -102,7 +112,8 @@ def squared_distances(x: np.ndarray, means: np.ndarray, precisions: list[Precisi
         distances += np.square(x) @ diagonals.T - 2 * x @ weighted.T + (weighted * means).sum(1)
     for k, mean in enumerate(means):
         if k < len(precisions):
-            sign, factor = precisions[k].sign, precisions[k].factor.astype(np.float64, copy=False)
+            sign = precisions[k].sign
+            factor = precisions[k].factor.astype(np.float64, copy=False)
             projected = x @ factor.T
         delta = projected - factor @ mean
         distances[:, k] += sign * np.einsum("ij,ij->i", delta, delta)

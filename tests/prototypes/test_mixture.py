@@ -11,6 +11,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pcx import PrototypeMixture
+from pcx.errors import PCXError
 from pcx.prototypes.calibration import Calibration
 from pcx.prototypes.selection import choose_groups
 
@@ -99,3 +100,25 @@ def test_the_number_of_groups_is_found(count):
 def test_p_values_are_conformal():
     calibration = Calibration("held-out", np.array([3.0, 1.0, 2.0, 2.0]))
     np.testing.assert_allclose(calibration.p_values(np.array([0, 2, 2.5, 9])), [1, 0.8, 0.4, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("n_components", 0),
+        ("n_components", 1.5),
+        ("covariance_type", "round"),
+        ("reg_covar", -1.0),
+        ("reg_covar", np.nan),
+        ("max_rank", "all"),
+        ("tol", np.inf),
+        ("max_iter", -1),
+        ("n_init", None),
+        ("random_state", 2**32),
+        ("weights_init", 1.0),
+        ("means_init", "k-means"),
+    ],
+)
+def test_a_bad_parameter_is_named(name, value):
+    with pytest.raises(PCXError, match=f"^{name} must be"):
+        PrototypeMixture(**{name: value}).fit(np.eye(3))
