@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pcx.data.layouts import Split
-from pcx.data.lists import read_table, whole_number
+from pcx.data.lists import Row, read_table, whole_number
 from pcx.data.opening import open_source
 from pcx.errors import DataError
 
@@ -16,7 +16,7 @@ class ClassOption(NamedTuple):
 
 
 def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
-    """`3,5,8` in folder order, `cat=281,dog=207`, or a CSV file with folder and output columns."""
+    """Read `3,5,8` in folder order, `cat=281,dog=207`, or a CSV file of folders and outputs."""
     if text is None:
         return ClassOption(None)
     items = [item.strip() for item in text.split(",")]
@@ -38,61 +38,90 @@ def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
 
 
 def classes_for(text: str | None, folder: Path) -> list[int] | dict[str, int] | None:
-    names = text and open_source(Split(folder, "train"), None, lambda image: image).class_names
-    return parse_classes(text, names or None).classes
+    """Read `--classes` for the class folders of the data set at `folder`."""
+    names = None
+    if text:
+        names = open_source(Split(folder, "train"), None, lambda image: image).class_names
+    return parse_classes(text, names).classes
 
 
 def _read_table(path: Path, folders: list[str]) -> ClassOption:
     rows = read_table(path)
-    width = len(rows[0][1]) if rows else 0
-    cased = len({_key(name, False) for name in folders}) < len(folders)
-    wanted = {_key(name, cased): name for name in folders}
-    header = next(
-        (_lower(c) for _, c in rows if "folder" in _lower(c) and sum(map(bool, c)) > 1), []
-    )
-    column = max(
-        [header.index("folder")] if header else range(width),
-        key=lambda i: len(wanted.keys() & {_key(cells[i], cased) for _, cells in rows}),
-        default=0,
-    )
-    found: dict[str, tuple[int, list[str]]] = {}
-    for line, cells in rows:
-        folder = wanted.get(_key(cells[column], cased))
-        if folder and found.setdefault(folder, (line, cells))[1] != cells:
+    header = _header(rows)
+    folder_column, found = _rows_of_folders(path, rows, header, folders)
+    table = [found[folder][1] for folder in folders]
+    output_column = _output_column(path, table, header, folder_column)
+    output_of = {}
+    for folder, (line, cells) in found.items():
+        output = whole_number(cells[output_column])
+        if output is None:
             raise DataError(
-                f"{path} has {folder} on lines {found[folder][0]} and {line}. Keep one."
+                f"{path}, line {line}: {cells[output_column]!r} is not an output number."
             )
+        output_of[folder] = output
+    outputs = [output_of[folder] for folder in folders]
+    if "name" not in header:
+        return ClassOption(outputs)
+    name_column = header.index("name")
+    names = [cells[name_column] or folder for cells, folder in zip(table, folders, strict=True)]
+    return ClassOption(outputs, names)
+
+
+def _header(rows: list[Row]) -> list[str]:
+    """Find the first row with "folder" and another heading, and return it in lower case."""
+    for _, cells in rows:
+        headings = [cell.lower() for cell in cells]
+        if "folder" in headings and sum(map(bool, headings)) > 1:
+            return headings
+    return []
+
+
+def _rows_of_folders(
+    path: Path, rows: list[Row], header: list[str], folders: list[str]
+) -> tuple[int, dict[str, Row]]:
+    """Find the column that names the folders, and each folder's row."""
+    case_matters = len({_key(name, False) for name in folders}) < len(folders)
+    wanted = {_key(name, case_matters): name for name in folders}
+
+    def folders_named(column: int) -> int:
+        return len(wanted.keys() & {_key(cells[column], case_matters) for _, cells in rows})
+
+    width = len(rows[0][1]) if rows else 0
+    column = header.index("folder") if header else max(range(width), key=folders_named, default=0)
+    found: dict[str, Row] = {}
+    for line, cells in rows:
+        folder = wanted.get(_key(cells[column], case_matters))
+        if not folder:
+            continue
+        first_line, first_cells = found.setdefault(folder, (line, cells))
+        if first_cells != cells:
+            raise DataError(f"{path} has {folder} on lines {first_line} and {line}. Keep one.")
     if missing := [folder for folder in folders if folder not in found]:
         raise DataError(f"{path} has no row for the folder {missing[0]}. Add 'folder,output'.")
-    table = [found[folder][1] for folder in folders]
+    return column, found
+
+
+def _output_column(
+    path: Path, table: list[list[str]], header: list[str], folder_column: int
+) -> int:
+    """Find the column of model outputs. Among several columns of numbers, headings decide."""
     numeric = [
         i
-        for i in range(width)
-        if i != column and any(whole_number(r[i]) is not None for r in table)
+        for i in range(len(table[0]))
+        if i != folder_column and any(whole_number(cells[i]) is not None for cells in table)
     ]
-    for word in ("output", "_index", "index"):
-        numeric = [i for i in numeric if header and word in header[i].replace(" ", "_")] or numeric
+    if header:
+        for word in ("output", "_index", "index"):
+            headed = [i for i in numeric if word in header[i].replace(" ", "_")]
+            numeric = headed or numeric
     if len(numeric) != 1:
         raise DataError(
             f"{path} has {len(numeric)} columns of whole numbers. Head the column of folders "
             "'folder', and that of model outputs 'output'."
         )
-    for line, cells in found.values():
-        if whole_number(cells[numeric[0]]) is None:
-            raise DataError(f"{path}, line {line}: {cells[numeric[0]]!r} is not an output number.")
-    outputs = [whole_number(cells[numeric[0]]) or 0 for cells in table]
-    if "name" not in header:
-        return ClassOption(outputs)
-    names = [
-        cells[header.index("name")] or folder for cells, folder in zip(table, folders, strict=True)
-    ]
-    return ClassOption(outputs, names)
+    return numeric[0]
 
 
-def _lower(cells: list[str]) -> list[str]:
-    return [cell.lower() for cell in cells]
-
-
-def _key(name: str, cased: bool) -> str:
+def _key(name: str, case_matters: bool) -> str:
     name = unicodedata.normalize("NFC", name)
-    return name if cased else name.casefold()
+    return name if case_matters else name.casefold()

@@ -1,12 +1,18 @@
 """Commands that score methods."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
 from pcx.cli import options
 from pcx.errors import PCXError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from pcx.data.classes import Classes
+    from pcx.evaluation.explanations.overlap import Threshold
 
 Train = Annotated[Path, Option(exists=True, help="Training images, in one folder for each class.")]
 Table = Annotated[Path | None, Option(help="A table to write: .csv, .md or .tex.")]
@@ -39,18 +45,7 @@ def ood(
 ) -> None:
     """Compare OOD detectors: one in-distribution set against any number of others."""
     options.require_table(out)
-    pairs = [
-        (Path(text).resolve().name, text) if Path(text).exists() else text.partition("=")[::2]
-        for text in ood
-    ]
-    if missing := [
-        text
-        for text, (_, path) in zip(ood, pairs, strict=True)
-        if not (path and Path(path).exists())
-    ]:
-        raise PCXError(f"--ood {missing[0]}: there is no such folder.")
-    if len(dict(pairs)) < len(pairs):
-        raise PCXError("Two OOD sets have the same name. Name them: --ood NAME=FOLDER.")
+    ood_sets = _named_folders(ood)
     from pcx.cli.classes import classes_for
     from pcx.evaluation import ood_benchmark
     from pcx.evaluation.detectors import BUILT_IN
@@ -58,15 +53,38 @@ def ood(
 
     results = ood_benchmark(
         {name: options.open_model(name, weights, size, mean, std) for name in model},
-        train, test, dict(pairs), detectors=[*BUILT_IN, *(detector or ())], layer=layer,
-        composite=composite, classes=classes_for(classes, train), cache=cache,
-        device=options.pick_device(device), precision=precision,
-    )  # fmt: skip
+        train,
+        test,
+        ood_sets,
+        detectors=[*BUILT_IN, *(detector or ())],
+        layer=layer,
+        composite=composite,
+        classes=classes_for(classes, train),
+        cache=cache,
+        device=options.pick_device(device),
+        precision=precision,
+    )
     if out is not None:
         write_table(results.table if out.suffix.lower() == ".csv" else results.overview(), out)
     if plots is not None:
         results.save_plots(plots)
     options.show(results, out, plots)
+
+
+def _named_folders(texts: list[str]) -> dict[str, str]:
+    """Read the values of `--ood`, each of which is FOLDER or NAME=FOLDER."""
+    folders = {}
+    for text in texts:
+        if Path(text).exists():
+            name, folder = Path(text).resolve().name, text
+        else:
+            name, _, folder = text.partition("=")
+        if not folder or not Path(folder).exists():
+            raise PCXError(f"--ood {text}: there is no such folder.")
+        folders[name] = folder
+    if len(folders) < len(texts):
+        raise PCXError("Two OOD sets have the same name. Name them: --ood NAME=FOLDER.")
+    return folders
 
 
 def evaluate(
@@ -122,34 +140,104 @@ def evaluate(
         raise PCXError(
             "With --method, give at most one --layer, and no --composite or --label-leak."
         )
-    from pcx import evaluation
     from pcx.cli.classes import classes_for
+
+    network = options.open_model(model, weights, size, mean, std) if model else None
+    outputs = classes_for(classes, train or test)
+    device = options.pick_device(device)
+    if method:
+        _score_explanations(
+            method,
+            network,
+            train,
+            test,
+            annotations=annotations,
+            metrics=metric,
+            layer=layer[0] if layer else None,
+            classes=outputs,
+            test_samples=test_samples or 100,
+            probed=probed,
+            threshold=threshold,
+            device=device,
+            out=out,
+            details=details,
+        )
+    else:
+        assert network is not None and train is not None  # checked above
+        _score_prototypes(
+            network,
+            train,
+            test,
+            layers=layer,
+            composites=composite,
+            n_prototypes=n_prototypes,
+            classes=outputs,
+            train_samples=train_samples,
+            test_samples=test_samples or 300,
+            label_leak=label_leak,
+            device=device,
+            out=out,
+        )
+
+
+def _score_prototypes(
+    model: "nn.Module",
+    train: Path,
+    test: Path,
+    *,
+    composites: list[str] | None,
+    out: Path | None,
+    **settings: Any,
+) -> None:
+    """Run `pcx evaluate` without `--method`. The `settings` are those of `prototype_quality`."""
+    from pcx.data.layouts import Split
+    from pcx.evaluation.quality import CONCEPT_SCORES, prototype_quality
+    from pcx.support.tables import write_table
+
+    table = prototype_quality(
+        model,
+        Split(train, "train"),
+        Split(test, "test"),
+        composites=composites or CONCEPT_SCORES,
+        **settings,
+    )
+    if out is not None:
+        write_table(table, out)
+    options.show(table.round(2).to_string(index=False), out)
+
+
+def _score_explanations(
+    names: list[str],
+    model: "nn.Module | None",
+    train: Path | None,
+    test: Path,
+    *,
+    metrics: list[str] | None,
+    layer: str | None,
+    classes: "Classes",
+    threshold: str,
+    device: str,
+    out: Path | None,
+    details: Path | None,
+    **settings: Any,
+) -> None:
+    """Run `pcx evaluate` with `--method`. The `settings` are those of `explanation_benchmark`."""
     from pcx.cli.methods import open_methods
     from pcx.data.layouts import Split
-    from pcx.evaluation.explanations.benchmark import METRICS
-    from pcx.evaluation.quality import CONCEPT_SCORES
+    from pcx.evaluation.explanations.benchmark import METRICS, explanation_benchmark
     from pcx.support.tables import write_csv, write_table
 
-    network: Any = model and options.open_model(model, weights, size, mean, std)
-    mapping, device = classes_for(classes, train or test), options.pick_device(device)
-    data: Any = {"train": train and Split(train, "train"), "test": Split(test, "test")}
-    if not method:
-        table = evaluation.prototype_quality(
-            network, **data, layers=layer, composites=composite or CONCEPT_SCORES,
-            n_prototypes=n_prototypes, classes=mapping, train_samples=train_samples,
-            test_samples=test_samples or 300, label_leak=label_leak, device=device,
-        )  # fmt: skip
-        if out is not None:
-            write_table(table, out)
-        return options.show(table.round(2).to_string(index=False), out)
-    level: Any = float(threshold) if threshold.replace(".", "", 1).isdecimal() else threshold
-    methods = open_methods(
-        method, network and network.to(device), layer[0] if layer else None, mapping, device
+    if model is not None:
+        model = model.to(device)
+    is_number = threshold.replace(".", "", 1).isdecimal()
+    results = explanation_benchmark(
+        open_methods(names, model, layer, classes, device),
+        Split(test, "test"),
+        train=None if train is None else Split(train, "train"),
+        metrics=metrics or tuple(METRICS),
+        threshold=float(threshold) if is_number else cast("Threshold", threshold),
+        **settings,
     )
-    results = evaluation.explanation_benchmark(
-        methods, **data, annotations=annotations, metrics=metric or tuple(METRICS),
-        test_samples=test_samples or 100, probed=probed, threshold=level,
-    )  # fmt: skip
     if out is not None:
         is_csv = out.suffix.lower() == ".csv"
         write_table(results.table.reset_index() if is_csv else results.overview(), out)

@@ -50,7 +50,7 @@ def about(
 
 
 def _with_ray_address(words: list[str]) -> list[str]:
-    """typer has no options whose value may be left out."""
+    """Give a bare `--ray` the value "local", since typer has no options with an optional value."""
     following = [*words[1:], "-"]
     return [
         "--ray=local" if word == "--ray" and after.startswith("-") else word
@@ -60,6 +60,7 @@ def _with_ray_address(words: list[str]) -> list[str]:
 
 def main() -> None:
     # Full collections, while torch is imported and at exit, would take a third of a short command.
+    """Run the command line, and end with a short message if it fails."""
     gc.set_threshold(*gc.get_threshold()[:2], 1_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on a narrow encoding

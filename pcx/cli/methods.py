@@ -27,21 +27,23 @@ _MAKERS: dict[str, Callable[..., interpretation.Method]] = {
 def open_methods(
     names: list[str], model: nn.Module | None, layer: str | None, classes: Any, device: str | None
 ) -> dict[str, interpretation.Method]:
-    """A name explains `model`. `CHECKPOINT` or `CHECKPOINT:LOCALISATION` explains itself."""
+    """Open the method that each value of `--method` names.
+
+    A method's name explains `model`. `CHECKPOINT` or `CHECKPOINT:LOCALISATION` explains itself.
+    """
     methods = {}
     for text in names:
         path, _, localisation = text.rpartition(":")
         if localisation not in LOCALISATIONS or not path:
             path, localisation = text, "upsampling"
-        if maker := _MAKERS.get(
-            text.lower().replace("-", "").replace("integratedg", "integrated_g")
-        ):
+        name = text.lower().replace("-", "").replace("integratedg", "integrated_g")
+        if name in _MAKERS:
             if model is None:
                 raise PCXError(f"--method {text} explains a model. Name it with --model.")
-            methods[text] = maker(model, layer, classes)
+            methods[text] = _MAKERS[name](model, layer, classes)
         elif Path(path).exists():
-            own = options.open_checkpoint(Path(path), None, device)
-            methods[text] = interpretation.Patches(own, localisation)
+            case_based = options.open_checkpoint(Path(path), None, device)
+            methods[text] = interpretation.Patches(case_based, localisation)
         else:
             raise PCXError(
                 f"--method takes a checkpoint or one of {', '.join(_MAKERS)}, not {text!r}."

@@ -22,6 +22,5 @@ def train(
     model, accuracy = train_from_config(config, out, data, options.pick_device(device), overwrite)
     tested = "" if accuracy is None else f", {accuracy:.1%} of the test images correct"
     count = len(model.prototype_table())
-    options.show(
-        f"{type(model).__name__}: {count:,} prototypes, {model.n_classes} classes{tested}", out
-    )
+    summary = f"{type(model).__name__}: {count:,} prototypes, {model.n_classes} classes{tested}"
+    options.show(summary, out)
