@@ -17,7 +17,7 @@ KEYPOINT_RADIUS = 0.07  # of the input's shorter side
 
 
 class Regions(NamedTuple):
-    """Masks of the size of the model's input. `parts` has those that can be seen."""
+    """The masks of one image, in the size of the model's input. Hidden parts are left out."""
 
     object: np.ndarray | None
     parts: dict[str, np.ndarray]
@@ -28,24 +28,28 @@ class Annotations(Protocol):
 
 
 def open_annotations(root: str | Path) -> Annotations:
-    """The CUB-200 layout, Oxford Pet's trimaps, or a folder of masks."""
+    """Open annotations in CUB-200's layout, as Oxford Pet's trimaps, or as a folder of masks."""
     root = Path(root)
     if not root.is_dir():
         raise DataError(f"There is no folder {root}. Check the path of the annotations.")
     if is_cub(root):
         return CubAnnotations(root)
-    places = root, root / "trimaps", root / "annotations/trimaps"
-    trimaps = next((p for p in places if p.name.lower() == "trimaps" and p.is_dir()), None)
-    return MaskFolder(trimaps or root, trimaps is not None)
+    for folder in (root, root / "trimaps", root / "annotations/trimaps"):
+        if folder.name.lower() == "trimaps" and folder.is_dir():
+            return MaskFolder(folder, are_trimaps=True)
+    return MaskFolder(root, are_trimaps=False)
 
 
-class _Frame:
-    """One image's way from its file to the model's input."""
+class _Geometry:
+    """Turns annotations in the pixels of an image file into masks over the model's input."""
 
     def __init__(self, file: Path, preprocessing: Preprocessing) -> None:
-        self.file, self.size, self.preprocessing = file, read_image(file).size, preprocessing
-        target, left, top = preprocessing.geometry(self.size)
-        self.scale, self.corner = np.divide(target, self.size), np.array([left, top])
+        self.file = file
+        self.preprocessing = preprocessing
+        self.size = read_image(file).size
+        resized, left, top = preprocessing.geometry(self.size)
+        self.scale = np.divide(resized, self.size)
+        self.corner = np.array([left, top])
         self.y, self.x = np.indices(preprocessing.size) + 0.5
 
     def box(self, x: float, y: float, width: float, height: float) -> np.ndarray:
@@ -59,13 +63,14 @@ class _Frame:
         return inside & (np.hypot(self.x - centre[0], self.y - centre[1]) <= radius)
 
     def mask(self, path: Path, is_trimap: bool = False) -> np.ndarray:
-        marked = _read_mask(path, is_trimap)
-        if abs(np.log(marked.shape[1] / marked.shape[0] * self.size[1] / self.size[0])) > 0.03:
+        mask = _read_mask(path, is_trimap)
+        distortion = mask.shape[1] / mask.shape[0] * self.size[1] / self.size[0]
+        if abs(np.log(distortion)) > 0.03:
             raise DataError(
-                f"{path} has the size {marked.shape[::-1]}, but {self.file} has {self.size}. A "
+                f"{path} has the size {mask.shape[::-1]}, but {self.file} has {self.size}. A "
                 "mask must cover its whole, upright image."
             )
-        image = Image.fromarray(marked.astype(np.uint8) * 255).resize(self.size)
+        image = Image.fromarray(mask.astype(np.uint8) * 255).resize(self.size)
         plain = replace(self.preprocessing, mean=(0.0,), std=(1.0,), interpolation="bilinear")
         return plain(image)[0].numpy() > 0.5
 
@@ -77,19 +82,23 @@ def _read_mask(path: Path, is_trimap: bool) -> np.ndarray:
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"Cannot read the mask {path}: {error}. Replace it.") from error
     has_alpha = values.shape[2] in (2, 4)
-    values = values[..., :-1].max(2) * (values[..., -1] > 0) if has_alpha else values.max(2)
+    if has_alpha:
+        values = values[..., :-1] * (values[..., -1:] > 0)  # what is transparent is outside
+    values = values.max(2)
     if is_trimap:  # the animal and its border
         return values != 2
     if values.min() > 0 and values.min() < values.max() <= 3:
         raise DataError(f"{path} looks like a trimap. Call its folder 'trimaps'.")
-    return values > (values.max() / 2 if values.max() > 127 else 0)  # soft edges, or JPEG's noise
+    threshold = values.max() / 2 if values.max() > 127 else 0  # soft edges, or JPEG's noise
+    return values > threshold
 
 
 class CubAnnotations:
-    """The object is its segmentation, if those were downloaded, or else its box."""
+    """CUB-200's annotations. The object is its segmentation if there is one, or else its box."""
 
     def __init__(self, root: Path) -> None:
-        self.root, files = root, cub_table(root / "images.txt", "file")["file"]
+        self.root = root
+        files = cub_table(root / "images.txt", "file")["file"]
         self._ids = {_key(Path(file)): (id_, file) for id_, file in files.items()}
         folders = root / "segmentations", root.parent / "segmentations"
         self._segmentations = next((folder for folder in folders if folder.is_dir()), None)
@@ -103,13 +112,16 @@ class CubAnnotations:
         id_, listed = self._ids.get(_key(file), (None, ""))
         if id_ not in self._boxes.index:
             raise DataError(f"{self.root} does not list {file} with a box. Use its own images.")
-        frame, parts = _Frame(file, preprocessing), {}
+        geometry = _Geometry(file, preprocessing)
+        parts = {}
         if self._points is not None:
             seen = self._points[(self._points.index == id_) & (self._points["visible"] > 0)]
-            parts = {self._names[row.part]: frame.disc(row.x, row.y) for row in seen.itertuples()}
+            parts = {
+                self._names[row.part]: geometry.disc(row.x, row.y) for row in seen.itertuples()
+            }
         if self._segmentations is None:
-            return visible(frame.box(*self._boxes.loc[id_]), parts)
-        return visible(frame.mask((self._segmentations / listed).with_suffix(".png")), parts)
+            return visible(geometry.box(*self._boxes.loc[id_]), parts)
+        return visible(geometry.mask((self._segmentations / listed).with_suffix(".png")), parts)
 
 
 def _key(file: Path) -> tuple[str, str]:
@@ -117,9 +129,10 @@ def _key(file: Path) -> tuple[str, str]:
 
 
 class MaskFolder:
-    """`NAME.png` marks the object of the image `NAME`; `PART/NAME.png` or `NAME_PART.png` a part.
+    """A folder of masks that are named after their images.
 
-    Class folders may lie in between. Without its own mask, the object is all parts together.
+    For the image `NAME`, `NAME.png` shows the object, and `PART/NAME.png` or `NAME_PART.png` a
+    part. Class folders may lie in between. Without a mask, the object is all parts together.
     """
 
     def __init__(self, root: Path, are_trimaps: bool) -> None:
@@ -132,30 +145,35 @@ class MaskFolder:
                     self._masks["_".join(words[:cut])].append((path, "_".join(words[cut:])))
 
     def regions(self, file: Path, preprocessing: Preprocessing) -> Regions:
-        class_, stem = _key(file)
-        found = [
-            (path, suffix, [name.casefold() for name in path.relative_to(self.root).parts[:-1]])
-            for path, suffix in self._masks.get(stem, ())
-            if path.resolve() != file.resolve()
-        ]
-        others = {path.name.casefold() for path in file.absolute().parent.parent.iterdir()} - {
-            class_
-        }
-        found = [entry for entry in found if not others.intersection(entry[2])]
-        places = {class_, "train", "test", "val"}
+        class_name, stem = _key(file)
+        class_folders = file.absolute().parent.parent.iterdir()
+        other_classes = {folder.name.casefold() for folder in class_folders} - {class_name}
+        found = []
+        for path, suffix in self._masks.get(stem, ()):
+            folders = [name.casefold() for name in path.relative_to(self.root).parts[:-1]]
+            if path.resolve() != file.resolve() and other_classes.isdisjoint(folders):
+                found.append((path, suffix, folders))
         if not found:
             raise DataError(f"{self.root} has no mask for {file}. Add {file.stem}.png.")
-        frame, masks = _Frame(file, preprocessing), {}
+
+        geometry = _Geometry(file, preprocessing)
+        not_parts = {class_name, "train", "test", "val"}
+        masks = {}
         for path, suffix, folders in found:
-            name = suffix or next((name for name in folders if name not in places), "object")
-            if (name := "object" if self._are_trimaps else name) in masks:
+            if self._are_trimaps:
+                name = "object"
+            else:
+                name = suffix or next((part for part in folders if part not in not_parts), "object")
+            if name in masks:
                 raise DataError(f"{self.root} has two masks of {name!r} for {file}. Keep one.")
-            masks[name] = frame.mask(path, self._are_trimaps)
-        whole = (
-            masks.pop("object") if "object" in masks else np.logical_or.reduce(list(masks.values()))
-        )
+            masks[name] = geometry.mask(path, self._are_trimaps)
+        whole = masks.pop("object", None)
+        if whole is None:
+            whole = np.logical_or.reduce(list(masks.values()))
         return visible(whole, masks)
 
 
 def visible(whole: np.ndarray, parts: dict[str, np.ndarray]) -> Regions:
-    return Regions(whole if whole.any() else None, {k: v for k, v in parts.items() if v.any()})
+    """Collect the masks that are not empty."""
+    visible_parts = {name: mask for name, mask in parts.items() if mask.any()}
+    return Regions(whole if whole.any() else None, visible_parts)

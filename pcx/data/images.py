@@ -33,7 +33,7 @@ def read_image(path: str | Path) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with transparent parts on white."""
+    """Convert an image to upright 8-bit RGB, with transparent parts on white."""
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them
@@ -55,10 +55,10 @@ def _is_junk(name: str) -> bool:
 def find_images(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
-        folders[:] = sorted(
-            (n for n in folders if not (_is_junk(n) or here.is_relative_to((here / n).resolve()))),
-            key=_sort_key,
-        )
+        # A link to this folder or to one above it would be followed for ever.
+        loops = {name for name in folders if here.is_relative_to((here / name).resolve())}
+        wanted = [name for name in folders if not _is_junk(name) and name not in loops]
+        folders[:] = sorted(wanted, key=_sort_key)
         for name in sorted(files, key=_sort_key):
             if not _is_junk(name) and Path(name).suffix.lower() in SUFFIXES:
                 yield Path(parent, name)
@@ -74,7 +74,10 @@ class ImageFiles(Dataset[tuple[Any, int]]):
         classes: list[str] | None = None,
         root: str | None = None,
     ) -> None:
-        self.samples, self.transform, self.classes, self.root = samples, transform, classes, root
+        self.samples = samples
+        self.transform = transform
+        self.classes = classes
+        self.root = root
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -85,7 +88,7 @@ class ImageFiles(Dataset[tuple[Any, int]]):
 
 
 def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], Any]) -> ImageFiles:
-    """Unlabelled images: the files given, and all images below the folders given."""
+    """Collect the given files, and all images below the given folders, without labels."""
     files: list[Path] = []
     for path in map(Path, paths):
         if not path.exists():
@@ -98,7 +101,7 @@ def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], 
 
 
 def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> ImageFiles:
-    """Images in one subfolder for each class, numbered in sorted order as by torchvision.
+    """Open a folder with a subfolder for each class. As in torchvision, classes are sorted.
 
     Without subfolders, or with images beside them, the images are unlabelled.
     """
@@ -119,7 +122,7 @@ def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> I
 
 
 def require_no_strays(dataset: Any) -> None:
-    """An image beside the class folders would leave the whole folder without labels."""
+    """Refuse an image beside the class folders, which would leave all images without labels."""
     if isinstance(dataset, ImageFiles) and dataset.root and dataset.samples[0][1] == NO_LABEL:
         strays = [file for file, _ in dataset.samples if Path(file).parent == Path(dataset.root)]
         if len(strays) < len(dataset):

@@ -18,14 +18,23 @@ Transform = Callable[[Image.Image], Any]
 
 
 class Split(NamedTuple):
-    """The training or test images of the data set at `root`, for each model to preprocess."""
+    """Name the training or the test images of a data set, for each model to preprocess.
+
+    Parameters
+    ----------
+    root : str or Path
+        A folder in CUB-200's or MNIST's layout, or one that holds `train` and `test` (or `val`)
+        with class folders in them. A label list, or class folders alone, are training data.
+    name : {"train", "test"}
+        The split to read.
+    """
 
     root: str | Path
     name: Literal["train", "test"]
 
 
 def open_split(root: str | Path, split: str, transform: Transform) -> Any | None:
-    """One split of the data set at `root`, or None if it has no such split.
+    """Open one split of the data set at `root`. Return None if it has no such split.
 
     A label list, and class folders that lie directly in `root`, are training data.
     """
@@ -47,11 +56,12 @@ def open_split(root: str | Path, split: str, transform: Transform) -> Any | None
 
 
 def is_cub(root: Path) -> bool:
+    """Say whether a folder has the layout of CUB-200."""
     return (root / "images.txt").is_file() and (root / "images").is_dir()
 
 
 def cub_table(path: Path, *columns: str) -> pd.DataFrame:
-    """One of CUB-200's lists, by its first column. The last column may hold spaces."""
+    """Read one of CUB-200's lists, indexed by its first column. The last may hold spaces."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
         rows = [line.strip().split(maxsplit=len(columns)) for line in lines if line.strip()]
@@ -76,7 +86,8 @@ def _cub(root: Path, split: str, transform: Transform) -> ImageFiles | None:
         ]
     )
     table["label"] = names.index.get_indexer(table["label"])
-    if (unknown := (table["label"] < 0) | table["train"].isna()).any():
+    unknown = (table["label"] < 0) | table["train"].isna()
+    if unknown.any():
         raise DataError(f"{root}: image {unknown.idxmax()} has no class or no split. List it.")
     table = table[table["train"] == (split == "train")]
     samples = [(str(root / "images" / row.file), int(row.label)) for row in table.itertuples()]
@@ -84,10 +95,11 @@ def _cub(root: Path, split: str, transform: Transform) -> ImageFiles | None:
 
 
 class IdxImages(Dataset[tuple[Any, int]]):
-    """MNIST, Fashion-MNIST and their kind."""
+    """A data set in the IDX format, such as MNIST or Fashion-MNIST."""
 
     def __init__(self, root: Path, prefix: str, transform: Transform) -> None:
-        self.images, self.labels = (_idx(root, f"{prefix}-{k}") for k in ("images", "labels"))
+        self.images = _read_idx(root, f"{prefix}-images")
+        self.labels = _read_idx(root, f"{prefix}-labels")
         self.transform = transform
         self.classes = [str(label) for label in range(int(self.labels.max()) + 1)]
 
@@ -98,11 +110,11 @@ class IdxImages(Dataset[tuple[Any, int]]):
         return self.transform(Image.fromarray(self.images[index])), int(self.labels[index])
 
 
-def _idx(root: Path, name: str) -> np.ndarray:
+def _read_idx(root: Path, name: str) -> np.ndarray:
     path = min(root.glob(f"{name}*ubyte*"), default=root / f"{name}-idx-ubyte")
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = np.frombuffer(data, ">u4", data[3], 4)
+        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)  # byte 3 counts the axes
         return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
     except (OSError, EOFError, ValueError, IndexError) as error:
         raise DataError(f"Cannot read {path}: {error}. Download it again.") from error

@@ -7,25 +7,35 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from pcx.data.images import SUFFIXES, ImageFiles, find_images
 from pcx.errors import DataError
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
-_FILE_HEADS = ("file", "file name", "filename", "path", "image", "image id", "id")
-_NUMBER_HEADS = ("label", "output", "index", "id", "class id", "number")
-_LABEL_HEADS = ("label", "class", "class name", "category", "target", "y")
-_NAME_HEADS = ("name", "names", "class name", "class names", "class", "classes", "label", "labels")
+_FILE_HEADINGS = ("file", "file name", "filename", "path", "image", "image id", "id")
+_NUMBER_HEADINGS = ("label", "output", "index", "id", "class id", "number")
+_LABEL_HEADINGS = ("label", "class", "class name", "category", "target", "y")
+_NAME_HEADINGS = (
+    "name",
+    "names",
+    "class name",
+    "class names",
+    "class",
+    "classes",
+    "label",
+    "labels",
+)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|\w+(/0)?[!?])")
 
 
 def read_table(path: Path) -> list[Row]:
-    """The rows of a UTF-8 table that are not empty, all as wide as the widest."""
+    """Read the rows of a UTF-8 table that are not empty, and pad them to the same width."""
     try:
         text = path.read_text("utf-8-sig")
         lines = text.splitlines()
-        delimiter = max(";\t|,", key=lambda mark: sum(mark in line for line in lines[:1000]))
+        delimiter = max(";\t|,", key=lambda sign: sum(sign in line for line in lines[:1000]))
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except (OSError, UnicodeError, csv.Error) as error:
@@ -35,16 +45,20 @@ def read_table(path: Path) -> list[Row]:
 
 
 def whole_number(cell: str) -> int | None:
-    """Spreadsheets may write 217 as 217.0. Whether 1.000 is one or a thousand is unclear."""
+    """Read a cell as a whole number, or return None.
+
+    Spreadsheets may write 217 as 217.0. But 1.000 could be one or a thousand, so it is not read.
+    """
     match = re.fullmatch(r"(\d+)(?:[.,](?:0|00|0{4,}))?", cell)
     return int(match[1]) if match else None
 
 
 def folded(text: str) -> str:
+    """Return text in a form that ignores case, spacing and a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 
-def _heads(cells: list[str]) -> list[str]:
+def _headings(cells: list[str]) -> list[str]:
     return [folded(cell.replace("_", " ")).rstrip(":") for cell in cells]
 
 
@@ -53,69 +67,83 @@ def is_label_list(path: Path) -> bool:
 
 
 def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
-    """The images of a table with a column of files and one of labels.
+    """Open the images of a table with a column of files and one of labels.
 
     Labels are the model's outputs, or names, which are numbered in sorted order as folders are.
     """
-    rows, images = read_table(path), _Images(path.parent)
+    rows = read_table(path)
     if rows and len(rows[0][1]) == 1:  # "FILE LABEL", as in ImageNet's lists
         rows = [(line, [*cells[0].rsplit(maxsplit=1), ""][:2]) for line, cells in rows]
-    files = _file_column(path, rows, images)
-    first = next(
-        i for i, (_, c) in enumerate(rows) if images.called(c[files]) or _is_image(c[files])
-    )
-    labels = _label_column(path, rows[:first], rows[first:], files)
+    images = _ImageFinder(path.parent)
+    file_column = _file_column(path, rows, images)
+    entries = (cells[file_column] for _, cells in rows)
+    first = next(i for i, entry in enumerate(entries) if images.find(entry) or _is_image(entry))
+    label_column = _label_column(path, rows[:first], rows[first:], file_column)
+
     above = rows[first - 1][1] if first else []
-    rows = [row for row in rows[first:] if _heads(row[1]) != _heads(above)]  # of joined tables
-    if above and above[labels] in {cells[labels] for _, cells in rows}:
+    # Tables that were joined repeat their heading.
+    rows = [(line, cells) for line, cells in rows[first:] if _headings(cells) != _headings(above)]
+    if above and above[label_column] in {cells[label_column] for _, cells in rows}:
         rows.insert(0, (rows[0][0] - 1, above))  # no heading, but a sample whose image is missing
-    listed: dict[Path, Row] = {}
+
+    listed: dict[Path, tuple[int, str]] = {}  # each image's line and label
     for line, cells in rows:
-        found, label = images.called(cells[files]), cells[labels]
-        if len(found) != 1 or not label or re.fullmatch(r"#(N/A|NV|\w+(/0)?[!?])", label):
+        entry, label = cells[file_column], cells[label_column]
+        found = images.find(entry)
+        if len(found) != 1 or not label or _SPREADSHEET_ERROR.fullmatch(label):
             problem = "has no label" if len(found) == 1 else f"matches {len(found)} images"
-            raise DataError(
-                f"{path}, line {line}: {cells[files]!r} {problem}. Correct or remove it."
-            )
-        earlier, (other,) = listed.setdefault(found[0], (line, [label]))
-        if folded(other) != folded(label):
-            raise DataError(
-                f"{path} gives {cells[files]} two labels, on lines {earlier} and {line}."
-            )
-    numbers, names = _numbered(path, [(line, label) for line, (label,) in listed.values()])
+            raise DataError(f"{path}, line {line}: {entry!r} {problem}. Correct or remove it.")
+        first_line, first_label = listed.setdefault(found[0], (line, label))
+        if folded(first_label) != folded(label):
+            raise DataError(f"{path} gives {entry} two labels, on lines {first_line} and {line}.")
+
+    numbers, names = _numbered(path, list(listed.values()))
     inside = all(file.is_relative_to(path.parent) for file in listed)
     samples = list(zip(map(str, listed), numbers, strict=True))
     return ImageFiles(samples, transform, names, str(path.parent) if inside else None)
 
 
-def _file_column(path: Path, rows: list[Row], images: "_Images") -> int:
-    """A number may be an image's name without suffix, so whole names and headings win."""
-    merits = []
-    for column in zip(*(cells for _, cells in rows[:200]), strict=True):
-        found = [cell for cell in column if images.called(cell)]
-        headed = bool(found) and bool({*_heads(list(column[:10]))} & {*_FILE_HEADS})
-        merits.append((any(map(_is_image, found)), headed, len(set(found))))
-    if not merits or not max(merits)[2]:
+class _FileEvidence(NamedTuple):
+    """The signs that a column names images, the strongest first."""
+
+    has_suffixes: bool
+    has_heading: bool
+    images_found: int
+
+
+def _file_column(path: Path, rows: list[Row], images: "_ImageFinder") -> int:
+    """Find the column that names the images.
+
+    A number may be an image's name without its suffix, so whole names and headings win.
+    """
+    columns = []
+    for cells in zip(*(cells for _, cells in rows[:200]), strict=True):
+        found = {cell for cell in cells if images.find(cell)}
+        has_heading = any(heading in _FILE_HEADINGS for heading in _headings(list(cells[:10])))
+        has_suffixes = any(map(_is_image, found))
+        columns.append(_FileEvidence(has_suffixes, has_heading and bool(found), len(found)))
+    candidates = [column for column in columns if column.images_found]
+    if not candidates:
         raise DataError(f"No column of {path} names images that lie in or below its folder.")
-    best = [i for i, merit in enumerate(merits) if merit == max(merits)]
-    rivals = sum(merit[:2] == (False, False) and merit[2] > 0 for merit in merits)
-    if (len(best) > 1 and not max(merits)[0]) or (not any(max(merits)[:2]) and rivals > 1):
+    best = max(candidates)
+    rivals = columns.count(best) if best.has_heading else len(candidates)
+    if rivals > 1 and not best.has_suffixes:
         raise DataError(f"Several columns of {path} could name the images. Head one 'file'.")
-    return best[0]
+    return columns.index(best)
 
 
 def _is_image(cell: str) -> bool:
     return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
-class _Images:
+class _ImageFinder:
     """Finds an image by the end of its path, as Windows would: in any case, with either slash."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._by_name: dict[str, list[Path]] | None = None
 
-    def called(self, cell: str) -> list[Path]:
+    def find(self, cell: str) -> list[Path]:
         name = cell.replace("\\", "/")
         if _is_image(name) and len(name) < 1000 and (self.root / name).is_file():
             return [self.root / name]
@@ -125,19 +153,22 @@ class _Images:
                 for key in {folded(file.name), folded(file.stem)}:
                     self._by_name[key].append(file)
         *folders, last = PurePosixPath(folded(name)).parts or [""]
+        ending = "/".join(["", *folders])
         return [
             file
             for file in self._by_name.get(last, ())
-            if f"/{folded(file.parent.as_posix())}".endswith(
-                "/".join(["", *folders]) * bool(folders)
-            )
+            if f"/{folded(file.parent.as_posix())}".endswith(ending)
         ]
 
 
-def _label_column(path: Path, above: list[Row], rows: list[Row], files: int) -> int:
-    filled = [i for i in range(len(rows[0][1])) if i != files and any(c[i] for _, c in rows)]
-    for head in _LABEL_HEADS:
-        named = [i for i in filled if any(_heads(cells)[i] == head for _, cells in above)]
+def _filled_columns(rows: list[Row]) -> list[int]:
+    return [i for i in range(len(rows[0][1])) if any(cells[i] for _, cells in rows)]
+
+
+def _label_column(path: Path, above: list[Row], rows: list[Row], file_column: int) -> int:
+    filled = [i for i in _filled_columns(rows) if i != file_column]
+    for heading in _LABEL_HEADINGS:
+        named = [i for i in filled if any(_headings(cells)[i] == heading for _, cells in above)]
         if len(filled) > 1 and len(named) == 1:
             return named[0]
     if len(filled) != 1:
@@ -146,59 +177,78 @@ def _label_column(path: Path, above: list[Row], rows: list[Row], files: int) -> 
 
 
 def _numbered(path: Path, labels: list[tuple[int, str]]) -> tuple[list[int], list[str] | None]:
-    numbers: list[Any] = [whole_number(label) for _, label in labels]
+    """Return each label's number, and the class names if the labels are names."""
+    numbers = [whole_number(label) for _, label in labels]
     if None not in numbers:
-        return numbers, None
+        return [number for number in numbers if number is not None], None
     if sum(bool(re.fullmatch(r"[-+\d.,]+", label)) for _, label in labels) > len(labels) / 2:
         line, label = labels[numbers.index(None)]
         raise DataError(f"{path}, line {line}: {label!r} is not a class number, as the others are.")
-    spellings = {
-        folded(name): name for name, _ in Counter(x for _, x in labels).most_common()[::-1]
-    }
+    spellings: dict[str, str] = {}  # the most common spelling of each name
+    for name, _ in Counter(label for _, label in labels).most_common():
+        spellings.setdefault(folded(name), name)
     names = sorted(unicodedata.normalize("NFC", name) for name in spellings.values())
     number = {folded(name): place for place, name in enumerate(names)}
     return [number[folded(label)] for _, label in labels], names
 
 
 def read_class_names(path: Path) -> list[str]:
-    """A name on each line, in the order of the labels, or each beside its number."""
-    rows = read_table(path)
-    heading = next((i for i, (_, c) in enumerate(rows[:5]) if set(_heads(c)) & {*_NAME_HEADS}), -1)
-    heads, rows = _heads(rows[heading][1]) if heading >= 0 else [], rows[heading + 1 :]
+    """Read class names, which stand one on a line in the labels' order, or beside their numbers."""
+    headings, rows = _split_off_headings(read_table(path))
     if not rows:
         raise DataError(f"{path} holds no class names. Put one on each line.")
     if all(re.fullmatch(r"\d+[:.]? .+", cells[0]) for _, cells in rows):  # "3 dress"
-        parted = (
+        headings = []
+        rows = [
             (line, re.split(r"[:.]? +", cells[0], maxsplit=1) + cells[1:]) for line, cells in rows
-        )
-        heads, rows = [], list(parted)
-    filled = [i for i in range(len(rows[0][1])) if any(cells[i] for _, cells in rows)]
+        ]
+    filled = _filled_columns(rows)
     counts = {i: sum(whole_number(cells[i]) is not None for _, cells in rows) for i in filled}
     numeric = [i for i in filled if counts[i] > len(rows) / 2]
     texts = [i for i in filled if i not in numeric] or filled
     if len(filled) > 1 and numeric:
-        headed = _headed(heads, numeric, _NUMBER_HEADS)
+        headed = _headed(headings, numeric, _NUMBER_HEADINGS)
         if len(numeric) > 1 and not headed:
             raise DataError(
                 f"{path} has several columns of numbers. Head that of the labels 'label'."
             )
         column = (headed or numeric)[0]
-        for place, (line, cells) in enumerate(rows):
-            has_name = any(cells[i] for i in texts) and (place or heads)  # or an unknown heading
-            if has_name and whole_number(cells[column]) is None and _heads(cells) != heads:
+        # Without known headings, the first row may hold unknown ones.
+        for line, cells in rows if headings else rows[1:]:
+            has_name = any(cells[i] for i in texts)
+            if has_name and whole_number(cells[column]) is None and _headings(cells) != headings:
                 raise DataError(f"{path}, line {line}: {cells[column]!r} is not a class number.")
         rows = _in_numbered_order(path, rows, column)
-    named = _headed(heads, texts, _NAME_HEADS)
-    columns = named[:1] if sum(map(bool, heads)) > 1 and named else texts  # a name may hold commas
-    return [", ".join(filter(None, (cells[i] for i in columns))) for _, cells in rows]
+    # A name may hold commas, so all text belongs to it unless headings tell the columns apart.
+    named = _headed(headings, texts, _NAME_HEADINGS)
+    has_several_headings = sum(map(bool, headings)) > 1
+    columns = named[:1] if named and has_several_headings else texts
+    return [", ".join(cells[i] for i in columns if cells[i]) for _, cells in rows]
 
 
-def _headed(heads: list[str], columns: list[int], words: tuple[str, ...]) -> list[int]:
-    return [i for word in words for i in columns if heads[i : i + 1] == [word]]
+def _split_off_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Return the headings of a table of class names, if it has any, and the rows below them."""
+    for place, (_, cells) in enumerate(rows[:5]):
+        headings = _headings(cells)
+        if any(heading in _NAME_HEADINGS for heading in headings):
+            return headings, rows[place + 1 :]
+    return [], rows
+
+
+def _headed(headings: list[str], columns: list[int], words: tuple[str, ...]) -> list[int]:
+    """Select the columns whose heading is one of `words`, in the order of the words."""
+    return [i for word in words for i in columns if headings[i : i + 1] == [word]]
 
 
 def _in_numbered_order(path: Path, rows: list[Row], column: int) -> list[Row]:
-    numbered = sorted((n, row) for row in rows if (n := whole_number(row[1][column])) is not None)
-    if [n - min(numbered[0][0], 1) for n, _ in numbered] != list(range(len(numbered))):
+    numbered = []
+    for line, cells in rows:
+        number = whole_number(cells[column])
+        if number is not None:
+            numbered.append((number, (line, cells)))
+    numbered.sort()
+    numbers = [number for number, _ in numbered]
+    start = min(numbers[0], 1)
+    if numbers != list(range(start, start + len(numbers))):
         raise DataError(f"The classes of {path} must be numbered from 0 or 1, each number once.")
     return [row for _, row in numbered]

@@ -16,11 +16,33 @@ from pcx.support.limits import MAX_SIDE
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize, crop the centre, and normalise.
+    """Turn an image into a model's input: resize it, crop its centre, and normalise it.
 
-    `size` is the final (height, width). `resize` is the length of the shorter side before the
-    crop, or a (height, width) to squash to; None resizes just enough to cover `size`. A `mean`
-    of one value means greyscale.
+    The settings are plain values, so a run file can hold them. The defaults are ImageNet's.
+
+    Parameters
+    ----------
+    size : (int, int) or int, default=(224, 224)
+        The final height and width.
+    resize : int, (int, int) or None, default=None
+        The length of the shorter side before the crop, or a height and width to squash the image
+        to. None resizes just enough to cover `size`.
+    mean, std : tuple of float
+        The mean and standard deviation of each channel, for pixels from 0 to 1. Three values
+        mean colour, and one means greyscale.
+    interpolation : str, default="bilinear"
+        The name of one of Pillow's resampling filters, such as "bicubic".
+
+    Examples
+    --------
+    >>> from PIL import Image
+    >>> from pcx import Preprocessing
+    >>> preprocess = Preprocessing((32, 32), mean=(0.5,), std=(0.25,))
+    >>> x = preprocess(Image.new("RGB", (64, 48), "white"))
+    >>> x.shape
+    torch.Size([1, 32, 32])
+    >>> round(x.mean().item(), 3)
+    2.0
     """
 
     size: tuple[int, int] = (224, 224)
@@ -40,7 +62,8 @@ class Preprocessing:
                 f"mean {self.mean} and std {self.std} must both have three values (colour) or "
                 "one (greyscale), and std must be positive."
             )
-        if not 0 < min(self.size) <= np.max([*self.size, *np.ravel(self.resize or 1)]) <= MAX_SIDE:
+        longest = np.max([*self.size, *np.ravel(self.resize or 1)])
+        if not (min(self.size) > 0 and longest <= MAX_SIDE):
             raise DataError(f"size and resize must lie between 1 and {MAX_SIDE:,} pixels.")
 
     @cached_property
@@ -49,25 +72,57 @@ class Preprocessing:
         return (1 / (255 * std))[:, None, None], (-mean / std)[:, None, None]
 
     def geometry(self, own: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
-        """For an image of this (width, height): its size when resized, and the crop's corner."""
+        """Compute how an image of some size is resized and cropped.
+
+        Parameters
+        ----------
+        own : (int, int)
+            The image's width and height, in Pillow's order.
+
+        Returns
+        -------
+        resized : (int, int)
+            Its width and height after resizing.
+        left, top : int
+            The corner of the crop within the resized image.
+        """
         height, width = self.size
+        image_width, image_height = own
         if isinstance(self.resize, tuple):
-            target = self.resize[::-1]
+            resized = self.resize[::-1]
         else:
-            covering = max((height, own[1]), (width, own[0]), key=lambda p: p[0] / p[1])
-            new, old = covering if self.resize is None else (self.resize, min(own))
-            target = (new * own[0] // old, new * own[1] // old)
-        return target, round((target[0] - width) / 2), round((target[1] - height) / 2)
+            # The scale is the fraction new / old, so that sizes round as in torchvision.
+            if self.resize is not None:
+                new, old = self.resize, min(own)
+            elif height / image_height >= width / image_width:
+                new, old = height, image_height
+            else:
+                new, old = width, image_width
+            resized = (new * image_width // old, new * image_height // old)
+        return resized, round((resized[0] - width) / 2), round((resized[1] - height) / 2)
 
     def __call__(self, image: Image.Image) -> Tensor:
-        (height, width), (target, left, top) = self.size, self.geometry(image.size)
+        """Preprocess one image.
+
+        Parameters
+        ----------
+        image : PIL.Image.Image
+            An image of any size and mode.
+
+        Returns
+        -------
+        Tensor of shape (channels, height, width)
+            The normalised pixels, in single precision.
+        """
+        height, width = self.size
+        resized, left, top = self.geometry(image.size)
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
         method = Image.Resampling[self.interpolation.upper()]
-        if max(target) > 8 * max(self.size):  # a thin strip would be enlarged to gigabytes
-            box = np.array([left, top, left + width, top + height]) * image.width / target[0]
+        if max(resized) > 8 * max(self.size):  # a thin strip would be enlarged to gigabytes
+            box = np.array([left, top, left + width, top + height]) * image.width / resized[0]
             image = image.resize((width, height), method, tuple(box.clip(0, image.size * 2)))
         else:
-            image = image.resize(target, method).crop((left, top, left + width, top + height))
+            image = image.resize(resized, method).crop((left, top, left + width, top + height))
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
         scale, shift = self._scale_and_shift
         pixels *= scale.numpy()
@@ -76,19 +131,21 @@ class Preprocessing:
 
 
 def preprocessing_of(model: nn.Module) -> Preprocessing | None:
-    """The model's own preprocessing: its attribute `preprocessing`, or timm's configuration."""
+    """Read a model's preprocessing from its attribute `preprocessing`, or timm's configuration."""
     model = getattr(model, "module", model)
-    if isinstance(own := getattr(model, "preprocessing", None), Preprocessing):
-        return own
+    declared = getattr(model, "preprocessing", None)
+    if isinstance(declared, Preprocessing):
+        return declared
     config = getattr(model, "pretrained_cfg", None)
     if not isinstance(config, dict) or "input_size" not in config:
         return None
-    size = tuple(config["input_size"][1:])
-    scaled = tuple(int(side / config.get("crop_pct", 0.875)) for side in size)
-    squash = config.get("crop_mode") == "squash" or size[0] != size[1]
+    height, width = config["input_size"][1:]
+    crop_share = config.get("crop_pct", 0.875)
+    scaled = int(height / crop_share), int(width / crop_share)
+    squash = config.get("crop_mode") == "squash" or height != width
     return Preprocessing(
-        size,
-        scaled if squash else scaled[0],  # type: ignore[arg-type]
+        (height, width),
+        scaled if squash else scaled[0],
         tuple(config["mean"]),
         tuple(config["std"]),
         config.get("interpolation", "bicubic"),
@@ -96,26 +153,32 @@ def preprocessing_of(model: nn.Module) -> Preprocessing | None:
 
 
 def describe(transform: Any) -> str:
-    """A transform in words that are the same in every process."""
+    """Describe a transform in words that are the same in every process."""
     if transform is None:
         return "none"
     return " ".join(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(transform)).split())
 
 
 def normalisation_of(transform: Any) -> tuple[list[float], list[float]] | None:
-    """The mean and deviation by which a transform normalises, if it tells."""
+    """Find the mean and deviation by which a transform normalises, or return None."""
     if hasattr(transform, "mean") and hasattr(transform, "std"):
         mean, std = (np.ravel(v).astype(float).round(6) for v in (transform.mean, transform.std))
         return mean.tolist(), std.tolist()
-    steps = (
-        transform if isinstance(transform, nn.Sequential) else getattr(transform, "transforms", ())
-    )
-    return next(filter(None, map(normalisation_of, reversed(list(steps)))), None)
+    if isinstance(transform, nn.Sequential):
+        steps = list(transform)
+    else:
+        steps = list(getattr(transform, "transforms", ()))
+    for step in reversed(steps):
+        if normalisation := normalisation_of(step):
+            return normalisation
+    return None
 
 
 def require_normalisation(fitted: Any, now: Any) -> None:
     """Refuse new data that is known to be normalised unlike the training data."""
-    pairs = zip(fitted, now, strict=True) if fitted and now else ()
+    if not fitted or not now:
+        return
+    pairs = zip(fitted, now, strict=True)
     # One value may stand for every channel.
     if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
         raise MismatchError(
@@ -125,7 +188,7 @@ def require_normalisation(fitted: Any, now: Any) -> None:
 
 
 def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None:
-    """The usual resize, crop and normalise as a `Preprocessing`, if it gives the same result."""
+    """Express a transform as a `Preprocessing`, if that gives the same result on `image`."""
     if isinstance(transform, Preprocessing):
         return transform
     expected = transform(image) if callable(transform) else None
@@ -135,7 +198,10 @@ def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None
     known = {"Resize", "CenterCrop", "Normalize", "Grayscale", "ToImage", "ToDtype"}
     if not all(name in known or name.endswith("ToTensor") for name in steps):
         return None
-    resize: Any = np.ravel(steps["Resize"].size).tolist() if "Resize" in steps else [None]
+    resize = None
+    if "Resize" in steps:
+        sides = np.ravel(steps["Resize"].size).tolist()
+        resize = sides[0] if len(sides) == 1 else sides
     mean, std = normalisation_of(transform) or ([0.0], [1.0])
     mean, std = (np.resize(values, len(expected)).tolist() for values in (mean, std))
     method = getattr(steps.get("Resize"), "interpolation", "bilinear")
@@ -143,5 +209,5 @@ def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None
     if str(method).upper() not in Image.Resampling.__members__:
         return None
     size = (expected.shape[1], expected.shape[2])
-    candidate = Preprocessing(size, resize[0] if len(resize) == 1 else resize, mean, std, method)
+    candidate = Preprocessing(size, resize, tuple(mean), tuple(std), method)
     return candidate if torch.allclose(candidate(image), expected.float(), atol=1e-4) else None

@@ -37,30 +37,32 @@ class Source:
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:
-        """The first sample, or about `count` from all over the data, without using them up."""
+        """Return the first sample, or about `count` from all over the data. None is used up."""
         raise NotImplementedError
 
     def batches(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
-        """The samples from row `start` on, in batches of a size that suits `device`."""
+        """Yield the samples from row `start` on, in batches of a size that suits `device`."""
         raise NotImplementedError
 
     def checksums(self, batch: Batch) -> np.ndarray:
-        """For each row, a number that changes with the sample's content and label."""
-        count, inputs = len(batch.indices), batch.inputs
-        values = [inputs] if isinstance(inputs, Tensor) else inputs.values()
-        tensors = [
-            v.detach().cpu() for v in values if isinstance(v, Tensor) and v.shape[:1] == (count,)
-        ]
+        """Compute a number for each row that changes with the sample's content and label."""
+        count = len(batch.indices)
+        values = [batch.inputs] if isinstance(batch.inputs, Tensor) else batch.inputs.values()
+        tensors = []
+        if not self.is_random:  # random content would never match again
+            tensors = [
+                value.detach().cpu()
+                for value in values
+                if isinstance(value, Tensor) and value.shape[:1] == (count,)
+            ]
         contents = (
-            b"".join(
-                xxhash.xxh3_64_digest(_bytes_of(x[row])) for x in tensors if not self.is_random
-            )
+            b"".join(xxhash.xxh3_64_digest(_bytes_of(tensor[row])) for tensor in tensors)
             for row in range(count)
         )
         return _checksums(contents, batch.indices, batch.labels)
 
     def first_checksums(self, count: int) -> np.ndarray:
-        """The checksums of the first `count` rows, for resuming. The model is not needed."""
+        """Compute the checksums of the first `count` rows, which resuming needs."""
         raise NotImplementedError
 
     @cached_property
@@ -69,7 +71,7 @@ class Source:
         return normalisation_of(self.transform)
 
     def relative_files(self) -> list[str] | None:
-        """Each row's image file, within `root` if there is one."""
+        """List each row's image file, relative to `root` if there is one."""
         return None
 
     @property
@@ -78,10 +80,13 @@ class Source:
         return self.file_transform if isinstance(self.file_transform, Preprocessing) else None
 
     def batch_size(self, device: torch.device) -> int:
-        """On a CPU, few enough samples for the feature maps to stay in the cache."""
+        """Choose a batch size. On a CPU, the feature maps should stay in the cache."""
         x = main_input(self.example())
-        values = x[0].numel() * (1 if x.is_floating_point() else 512)
-        return int(np.clip((1_300_000 if device.type == "cpu" else 10_000_000) // values, 1, 256))
+        values = x[0].numel()
+        if not x.is_floating_point():
+            values *= 512  # each token becomes an embedding
+        budget = 1_300_000 if device.type == "cpu" else 10_000_000
+        return int(np.clip(budget // values, 1, 256))
 
 
 class Indexed(Source):
@@ -95,16 +100,18 @@ class Indexed(Source):
         indices: np.ndarray | None = None,
         loader: torchdata.DataLoader[Any] | None = None,
     ) -> None:
-        self.dataset, self.loader = dataset, loader
+        self.dataset = dataset
+        self.loader = loader
         self.indices = np.arange(len(dataset)) if indices is None else indices
         self.size = len(self.indices)
         if not self.size:
             raise DataError(_EMPTY)
         self._collate = loader.collate_fn if loader else torchdata.default_collate
-        inner: Any = dataset
+        inner = dataset
         positions = np.arange(len(dataset))
         while type(inner).__name__ == "Subset":
-            inner, positions = inner.dataset, np.asarray(inner.indices)[positions]
+            positions = np.asarray(inner.indices)[positions]
+            inner = inner.dataset
         self.transform = getattr(inner, "transform", None)
         names = getattr(inner, "wnids", getattr(inner, "classes", None))
         if names is not None and getattr(inner, "target_transform", None) is None:
@@ -118,16 +125,17 @@ class Indexed(Source):
 
     def restricted(self, indices: np.ndarray) -> "Indexed":
         other = copy.copy(self)
-        other.indices, other.size = indices, len(indices)
+        other.indices = indices
+        other.size = len(indices)
         vars(other).pop("_first", None)
         return other
 
     def sampled(self, count: int, rng: np.random.Generator) -> "Indexed":
-        """At most `count` of the samples, in their order."""
+        """Draw at most `count` of the samples, and keep their order."""
         return self.restricted(np.sort(rng.permutation(self.indices)[:count]))
 
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
-        """One batch of the samples with these data set indices."""
+        """Load the samples with these data set indices as one batch."""
         samples = [self._sample(int(index)) for index in indices]
         try:
             return Batch(*split_batch(self._collate(samples)), np.asarray(indices))
@@ -148,7 +156,8 @@ class Indexed(Source):
         if count == 1:
             return self._first
         count = min(count, getattr(self.loader, "batch_size", None) or count)  # sizes may vary
-        return self.load(self.indices[:: max(1, len(self.indices) // count)][:count]).inputs
+        step = max(1, len(self.indices) // count)
+        return self.load(self.indices[::step][:count]).inputs
 
     @cached_property
     def _first(self) -> Inputs:
@@ -156,11 +165,12 @@ class Indexed(Source):
 
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]
-        first, before = main_input(self._first), _generator_states()
+        first = main_input(self._first)
+        states = _generator_states()
         again = main_input(self.load(self.indices[:1]).inputs)
-        return before != _generator_states() or not torch.equal(
-            first.nan_to_num(), again.nan_to_num()
-        )
+        if _generator_states() != states:
+            return True
+        return not torch.equal(first.nan_to_num(), again.nan_to_num())
 
     @cached_property
     def file_transform(self) -> Callable[[Image.Image], Any] | None:
@@ -200,7 +210,7 @@ class Indexed(Source):
         return other
 
     def groups(self, indices: np.ndarray, device: torch.device) -> list[np.ndarray]:
-        """The indices of each batch."""
+        """Split `indices` into those of each batch."""
         size = self.batch_size(device)
         return [indices[i : i + size] for i in range(0, len(indices), size)]
 
@@ -211,7 +221,7 @@ class Indexed(Source):
     def load_groups(
         self, groups: list[np.ndarray], device: torch.device, seeds: torch.Generator
     ) -> Iterator[Batch]:
-        """A batch for each group of indices. `seeds` seeds any worker processes."""
+        """Yield a batch for each group of indices. `seeds` seeds any worker processes."""
         workers = 0
         if self.loader is not None:
             workers = self.loader.num_workers
@@ -239,20 +249,22 @@ class Indexed(Source):
 
     def file_checksums(self, indices: np.ndarray) -> np.ndarray:
         assert self.samples is not None
-        return self.checksums_as(indices, indices, [self.samples[index][1] for index in indices])
+        labels = [self.samples[index][1] for index in indices]
+        return self.checksums_as(indices, indices, labels)
 
     def first_checksums(self, count: int) -> np.ndarray:
         return self.checksums_of(self.indices[:count])
 
     def checksums_as(self, indices: np.ndarray, then: np.ndarray, labels: Any) -> np.ndarray:
-        """The checksums that image files had when their indices were `then`, with these labels."""
+        """Compute the checksums that image files had with the indices `then` and these labels."""
         assert self.files is not None
         return _checksums((Path(self.files[index]).read_bytes() for index in indices), then, labels)
 
     def checksums_of(self, indices: np.ndarray) -> np.ndarray:
         if self.files:  # no need to decode them
             return self.file_checksums(indices)
-        return np.concatenate([*map(self.checksums, self.batches_of(indices, torch.device("cpu")))])
+        batches = self.batches_of(indices, torch.device("cpu"))
+        return np.concatenate([self.checksums(batch) for batch in batches])
 
 
 class InMemory(Indexed):
@@ -261,7 +273,8 @@ class InMemory(Indexed):
     is_random = False
 
     def __init__(self, inputs: Inputs, labels: Any = None) -> None:
-        self._inputs, self._labels = inputs, None if labels is None else np.asarray(labels)
+        self._inputs = inputs
+        self._labels = None if labels is None else np.asarray(labels)
         count = len(main_input(inputs))
         if self._labels is not None and self._labels.shape[:1] != (count,):
             raise DataError(f"There are {count} inputs, but labels of shape {self._labels.shape}.")
@@ -289,7 +302,8 @@ class Stream(Source):
     def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
         seen = 0
         for inputs, labels in map(split_batch, items):
-            if count := len(main_input(inputs)):
+            count = len(main_input(inputs))
+            if count:
                 yield Batch(inputs, labels, np.arange(seen, seen + count))
             seen += count
 
@@ -313,14 +327,16 @@ class Stream(Source):
 
 @contextmanager
 def loader_faults(*cut_off: type[Exception]) -> Iterator[None]:
-    """torch reports a dead worker from a signal handler, so at any place in the main process.
+    """Turn the death of a loader's worker into a `DataError`.
 
-    Reading from such a worker may raise one of `cut_off` first.
+    torch reports it from a signal handler, so at any place in the main process. Reading from such
+    a worker may raise one of `cut_off` first.
     """
     try:
         yield
     except Exception as error:
-        lost = isinstance(error, cut_off) and not str(error).startswith("Caught ")  # not its own
+        raised_in_worker = str(error).startswith("Caught ")
+        lost = isinstance(error, cut_off) and not raised_in_worker
         if not (lost or str(error).startswith("DataLoader worker")):
             raise
         raise DataError(
@@ -337,13 +353,11 @@ def _checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.
     labels = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
     if not isinstance(labels, list | tuple) or len(labels) != len(indices):
         labels = [None] * len(indices)
-    seeds = (
-        xxhash.xxh32_intdigest(f"{i} {y}".encode()) for i, y in zip(indices, labels, strict=True)
-    )
-    return np.array(
-        [xxhash.xxh3_64_intdigest(c, seed) for c, seed in zip(contents, seeds, strict=True)],
-        np.uint64,
-    )
+    checksums = []
+    for content, index, label in zip(contents, indices, labels, strict=True):
+        seed = xxhash.xxh32_intdigest(f"{index} {label}".encode())
+        checksums.append(xxhash.xxh3_64_intdigest(content, seed))
+    return np.array(checksums, np.uint64)
 
 
 def _generator_states() -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def are_photos(x: Tensor) -> bool:
-    """Colour images smooth enough to survive resampling, so that a view shows the same thing."""
+    """Say whether these are colour images that are smooth enough to survive resampling."""
     if not x.is_floating_point() or x.ndim != 4 or x.shape[1] != 3 or min(x.shape[2:]) < 32:
         return False
     x = x.float()
@@ -16,19 +16,19 @@ def are_photos(x: Tensor) -> bool:
 
 
 def changed_view(x: Tensor, strength: float, generator: torch.Generator) -> Tensor:
-    """Mirrored, and at strength 1 shrunk by 1.4, turned by 15 degrees and shifted by 7.5 %."""
+    """Mirror images. At strength 1, also shrink by 1.4, turn by 15 degrees and shift by 7.5 %."""
     turn, *shift = (torch.randint(2, (3, len(x)), generator=generator) * 2.0 - 1) * strength
     return _warped(x, torch.tensor(1.4**strength), turn, shift, mirror=-1)
 
 
 def random_view(x: Tensor, strength: float) -> Tensor:
-    """At strength 1: enlarged by up to 1.4, turned by up to 15 degrees, shifted by up to 7.5 %."""
+    """Enlarge, turn and shift images: at strength 1 by up to 1.4, 15 degrees and 7.5 %."""
     zoom, turn, *shift = (torch.rand(4, len(x)) * 2 - 1) * strength
     return _warped(x, 1.4 ** -zoom.abs(), turn, shift, mirror=1)
 
 
 def random_colours(x: Tensor) -> Tensor:
-    """Other contrast, saturation and brightness, whatever the normalisation."""
+    """Change contrast, saturation and brightness at random, whatever the normalisation."""
     contrast, saturation, brightness = (torch.rand(3, len(x), 1, 1, 1).to(x.device) - 0.5) * 0.8
     spread, mean = torch.std_mean(x, (1, 2, 3), keepdim=True)
     colour = x - x.mean(1, keepdim=True)

@@ -27,24 +27,42 @@ _FORMS = (
 def load_model(
     name: str, weights: str | Path | None = None, *, pretrained: bool = True
 ) -> nn.Module:
-    """A classifier in eval mode that knows its preprocessing.
+    """Load a classifier by name, together with its preprocessing.
 
-    `name` is `timm/NAME`, a torchvision name, a Hugging Face `OWNER/NAME`, or
-    `FILE.py:FUNCTION`, which runs that file. `weights` is a state dict (`.pt` or
-    `.safetensors`) to use in place of the pretrained weights. Without either, the weights of a
-    timm or torchvision model are random.
+    Parameters
+    ----------
+    name : str
+        `timm/NAME`, a torchvision name such as "resnet18", a Hugging Face `OWNER/NAME`, or
+        `FILE.py:FUNCTION`. The last form runs that file and calls the function.
+    weights : str, Path or None, default=None
+        A state dict (`.pt` or `.safetensors`) to use in place of the pretrained weights.
+    pretrained : bool, default=True
+        Whether to download pretrained weights if `weights` is None. Without either, the weights
+        of a timm or torchvision model are random.
+
+    Returns
+    -------
+    torch.nn.Module
+        The model, in evaluation mode. One from a hub knows how to preprocess its images.
+
+    Raises
+    ------
+    ModelError
+        If the model cannot be loaded, or the weights do not fit it.
     """
     state = None if weights is None else read_weights(Path(weights))
     file, _, function = name.rpartition(":")
-    model = (
-        _from_file(Path(file), function)
-        if file.endswith(".py")
-        else _from_hub(name, state, pretrained and state is None)
-    )
-    return (model if state is None else with_weights(model, state, weights, name)).eval()
+    if file.endswith(".py"):
+        model = _from_file(Path(file), function)
+    else:
+        model = _from_hub(name, state, pretrained and state is None)
+    if state is not None:
+        model = with_weights(model, state, weights, name)
+    return model.eval()
 
 
 def with_weights(model: nn.Module, state: Mapping[str, Tensor], path: Any, name: str) -> nn.Module:
+    """Load a state dict into `model`. `path` and `name` only serve the error message."""
     try:
         restore_shifts(model, state)
         model.load_state_dict(state)
@@ -57,7 +75,7 @@ def with_weights(model: nn.Module, state: Mapping[str, Tensor], path: Any, name:
 
 
 def is_hub_name(name: object) -> bool:
-    """Whether loading this name runs no code but that of installed libraries."""
+    """Say whether loading this name runs no code but that of installed libraries."""
     return isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
 
 
@@ -66,16 +84,11 @@ def _from_hub(name: str, state: Mapping[str, Tensor] | None, download: bool) -> 
         raise ModelError(f"{name!r} does not name a model. {_FORMS}")
     owner, _, short = name.rpartition("/")
     # A fine-tuned head has its own number of classes: that of the last matrix in the weights.
-    last = [len(tensor) for tensor in (state or {}).values() if tensor.ndim > 1][-1:]
-    classes = {"num_classes": last[0]} if last else {}
+    matrices = [tensor for tensor in (state or {}).values() if tensor.ndim > 1]
+    classes = {"num_classes": len(matrices[-1])} if matrices else {}
     try:
         if owner == "timm":
-            import timm.data
-
-            model: Any = timm.create_model(short, pretrained=download, **classes)  # type: ignore[arg-type]
-            if download and (subset := timm.data.infer_imagenet_subset(model)):
-                descriptions = timm.data.ImageNetInfo(subset).label_descriptions()
-                model.class_names = [text.split(",")[0] for text in descriptions]
+            model = _from_timm(short, classes, download)
         elif owner in ("", "torchvision"):
             model = _from_torchvision(short, classes, download)
         else:
@@ -88,7 +101,18 @@ def _from_hub(name: str, state: Mapping[str, Tensor] | None, download: bool) -> 
             f"Cannot load {name}: {cause} Check the name and the network, or pass a weights "
             f"file. {_FORMS}"
         ) from error
-    model.hub_name = name
+    model.hub_name = name  # type: ignore[assignment]  # torch types new attributes as tensors
+    return model
+
+
+def _from_timm(name: str, classes: dict[str, int], download: bool) -> nn.Module:
+    import timm.data
+
+    model = timm.create_model(name, pretrained=download, **classes)
+    subset = timm.data.infer_imagenet_subset(model) if download else None
+    if subset:
+        descriptions = timm.data.ImageNetInfo(subset).label_descriptions()
+        model.class_names = [text.split(",")[0] for text in descriptions]
     return model
 
 
@@ -99,9 +123,10 @@ def _from_torchvision(name: str, classes: dict[str, int], download: bool) -> nn.
     model = models.get_model(name, weights=default if download else None, **classes)
     if download:
         model.class_names = default.meta["categories"]
-    own = default.transforms()
+    preset = default.transforms()
+    (side,) = preset.crop_size
     model.preprocessing = Preprocessing(
-        own.crop_size * 2, own.resize_size[0], own.mean, own.std, own.interpolation.value
+        (side, side), preset.resize_size[0], preset.mean, preset.std, preset.interpolation.value
     )
     return model
 
@@ -112,35 +137,43 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    head = (
-        {"num_labels": classes["num_classes"], "ignore_mismatched_sizes": True} if classes else {}
-    )
-    model: Any = transformers.AutoModelForImageClassification.from_pretrained(
+    head = {}
+    if classes:
+        head = {"num_labels": classes["num_classes"], "ignore_mismatched_sizes": True}
+    model = transformers.AutoModelForImageClassification.from_pretrained(
         name, trust_remote_code=False, use_safetensors=True, **head
     )
     if not classes:
         model.class_names = [
             text.split(",")[0] for _, text in sorted(model.config.id2label.items())
         ]
-    own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    size = {key: value for key, value in dict(own.size).items() if value}
-    resize: Any = size.get("shortest_edge") or (size["height"], size["width"])
-    final = resize if isinstance(resize, tuple) else (resize, resize)
-    if getattr(own, "do_center_crop", False):
-        final = (own.crop_size["height"], own.crop_size["width"])
-    elif getattr(own, "crop_pct", None) and isinstance(resize, int):
-        resize = int(resize / own.crop_pct) if resize < 384 else final
-    method = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}[int(own.resample)]
-    mean, std = (own.image_mean, own.image_std) if own.do_normalize else ([0] * 3, [1] * 3)
-    model.preprocessing = Preprocessing(final, resize, tuple(mean), tuple(std), method)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    model.preprocessing = _from_image_processor(processor)
     return model
+
+
+def _from_image_processor(processor: Any) -> Preprocessing:
+    """Translate the settings of a Hugging Face image processor."""
+    size = {key: value for key, value in dict(processor.size).items() if value}
+    resize: int | tuple[int, int] = size.get("shortest_edge") or (size["height"], size["width"])
+    final = resize if isinstance(resize, tuple) else (resize, resize)
+    if getattr(processor, "do_center_crop", False):
+        final = (processor.crop_size["height"], processor.crop_size["width"])
+    elif getattr(processor, "crop_pct", None) and isinstance(resize, int):
+        resize = int(resize / processor.crop_pct) if resize < 384 else final
+    method = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}[int(processor.resample)]
+    if not processor.do_normalize:
+        return Preprocessing(final, resize, (0, 0, 0), (1, 1, 1), method)
+    mean, std = tuple(processor.image_mean), tuple(processor.image_std)
+    return Preprocessing(final, resize, mean, std, method)
 
 
 def _from_file(path: Path, function: str) -> nn.Module:
     spec = importlib.util.spec_from_file_location(f"_pcx_model_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise ModelError(f"There is no file {path}. {_FORMS}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.insert(0, str(path.parent))  # as when the file is run, so it finds its neighbours
     try:
         spec.loader.exec_module(module)
@@ -158,15 +191,15 @@ def _from_file(path: Path, function: str) -> nn.Module:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    """Read a state dict from a file, without running any code from it."""
     if not path.is_file():
         raise ModelError(f"There is no weights file {path}. Check the path.")
     remedy = "Save them with torch.save(model.state_dict(), path)."
     try:
-        state: Any = (
-            load_file(path)
-            if path.suffix.lower() == ".safetensors"
-            else torch.load(path, map_location="cpu", weights_only=True)
-        )
+        if path.suffix.lower() == ".safetensors":
+            state = load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
     except (
         pickle.UnpicklingError,
         RuntimeError,
@@ -180,8 +213,9 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             f"plain weights. {remedy}"
         ) from error
     for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
+        inner = state.get(key) if isinstance(state, Mapping) else None
+        if isinstance(inner, Mapping):
+            state = dict(inner)
     if not isinstance(state, Mapping) or not all(isinstance(v, Tensor) for v in state.values()):
         raise ModelError(f"{path} does not hold a model's weights. {remedy}")
     for wrapper in ("module.", "_orig_mod."):

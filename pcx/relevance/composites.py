@@ -67,16 +67,18 @@ class RuleBook:
         if self.composite is not None:
             _apply_canonizers(self.composite.canonizers, model)
             context: dict[Any, Any] = {}
-            found = [
-                (module, rule)
-                for name, module in [*model.named_modules(), *(("", m) for m in SITES.values())]
-                if (rule := self.composite.module_map(context, name, module)) is not None
-            ]
+            stand_ins = [("", module) for module in SITES.values()]
+            found = []
+            for name, module in [*model.named_modules(), *stand_ins]:
+                rule = self.composite.module_map(context, name, module)
+                if rule is not None:
+                    found.append((module, rule))
             self.is_lrp = any(
                 isinstance(rule, BasicHook | stock.Pass) or isinstance(module, types.Linear)
                 for module, rule in found
             )
-            first = next((m for m, _ in found if isinstance(m, types.Linear)), None)
+            layers = (module for module, _ in found if isinstance(module, types.Linear))
+            first = next(layers, None)
             self.keep_zeros = self.is_lrp and any(
                 type(rule) not in _PROPORTIONAL for module, rule in found if module is not first
             )
@@ -86,25 +88,31 @@ class RuleBook:
         return self.composite is not None or (self.is_lrp and bool(MODULE_RULES))
 
     def for_module(self, name: str, module: nn.Module) -> Hook | None:
-        """The rule that replaces the backward pass of a whole module, if any."""
+        """Return the rule that replaces the backward pass of a whole module, if there is one."""
         rule = self._ask(module, name, module)
         if rule is None and self.is_lrp and isinstance(module, tuple(MODULE_RULES)):
             return stock.Pass()
-        by_function = (types.Linear, types.BatchNorm, nn.ReLU, nn.MultiheadAttention)
-        built_in = (type(rule) is stock.Pass and isinstance(module, types.Activation)) or (
-            type(rule) is stock.Norm and isinstance(module, (types.AvgPool, Sum))
-        )
-        return None if built_in or isinstance(module, by_function) else rule
+        # These get their rule when the interpreter sees the function that they call.
+        if isinstance(module, (types.Linear, types.BatchNorm, nn.ReLU, nn.MultiheadAttention)):
+            return None
+        # The modified gradient follows these two rules by itself.
+        if type(rule) is stock.Pass and isinstance(module, types.Activation):
+            return None
+        if type(rule) is stock.Norm and isinstance(module, (types.AvgPool, Sum)):
+            return None
+        return rule
 
     def for_site(
         self, site: str, key: Hashable, name: str, running: nn.Module
     ) -> tuple[Hook | None, nn.Module]:
-        """The rule and module for one of the `SITES`, called inside the module `running`."""
+        """Return the rule and module for one of the `SITES`, called inside the module `running`."""
         kind = types.BatchNorm if site == "batch_norm" else type(SITES[site])
         if isinstance(running, kind):
-            key, module = running, running
+            module = running
+            key = running
         else:
-            key, module = (site, key), SITES[site]
+            module = SITES[site]
+            key = (site, key)
         rule = self._ask(key, name, module)
         if site == "relu" and type(rule) is stock.Pass:
             rule = None
@@ -120,7 +128,7 @@ def _names() -> list[str]:
     return [*_WITHOUT_HOOKS, *COMPOSITES]
 
 
-def _needs_arguments(name: str) -> list[str]:
+def _required_arguments(name: str) -> list[str]:
     parameters = inspect.signature(COMPOSITES[name]).parameters.values()
     named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     return [p.name for p in named if p.default is p.empty]
@@ -131,7 +139,7 @@ def _build(composite: str | Composite) -> Composite | None:
         return composite
     if composite in _WITHOUT_HOOKS:
         return None
-    if needed := _needs_arguments(composite):
+    if needed := _required_arguments(composite):
         raise ModelError(
             f"The composite {composite!r} needs arguments, so pass it as an object: "
             f"zennit.composites.{COMPOSITES[composite].__name__}({'=..., '.join(needed)}=...)."
@@ -140,11 +148,11 @@ def _build(composite: str | Composite) -> Composite | None:
 
 
 def describe(composite: str | Composite) -> str:
-    """The composite's name, or for a customised one its class and a checksum of its settings."""
+    """Return a composite's name, or for a customised one its class and a checksum."""
     if isinstance(composite, Composite):
         settings = _settings(composite, set())
         for name, kind in COMPOSITES.items():
-            plain = kind is type(composite) and not _needs_arguments(name)
+            plain = kind is type(composite) and not _required_arguments(name)
             if plain and _settings(kind(), set()) == settings:
                 return name
         return describe_object(composite)
@@ -157,19 +165,18 @@ def describe(composite: str | Composite) -> str:
 
 
 def describe_object(value: object) -> str:
-    """An object's class, and a checksum of its settings."""
+    """Return an object's class and a checksum of its settings, as one word."""
     digest = xxhash.xxh3_64_hexdigest(repr(_settings(value, set())).encode())
     return f"{type(value).__name__}#{digest}"
 
 
 def _settings(value: Any, seen: set[int]) -> Any:
-    """Everything that configures `value`. zennit keeps gamma and the like in closures."""
+    """Collect everything that configures `value`. zennit keeps gamma and the like in closures."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, torch.Tensor | np.ndarray):
-        return xxhash.xxh3_64_hexdigest(
-            torch.as_tensor(value).detach().cpu().double().numpy().tobytes()
-        )
+        array = torch.as_tensor(value).detach().cpu().double().numpy()
+        return xxhash.xxh3_64_hexdigest(array.tobytes())
     if isinstance(value, type | nn.Module) or inspect.ismodule(value) or id(value) in seen:
         return getattr(value, "__name__", type(value).__name__)
     seen = seen | {id(value)}
@@ -184,21 +191,22 @@ def _settings(value: Any, seen: set[int]) -> Any:
     for in_use in ("handles", "hook_refs", "stored_tensors", "tensor_handles"):
         state.pop(in_use, None)
     if isinstance(value, Composite):
-        state["canonizers"] = [type(c) for c in _own_canonizers(value.canonizers)]
+        state["canonizers"] = [type(c) for c in _custom_canonizers(value.canonizers)]
     return [type(value).__name__, _settings(state, seen)]
 
 
-def _own_canonizers(canonizers: list[Canonizer]) -> list[Canonizer]:
-    """The user's own canonizers. The engine does the work of zennit's, by data flow."""
-    own = []
+def _custom_canonizers(canonizers: list[Canonizer]) -> list[Canonizer]:
+    """Select the canonizers that the user wrote. The engine does the work of zennit's itself."""
+    custom = []
     for canonizer in canonizers:
+        for_torchvision = type(canonizer).__module__ == "zennit.torchvision"
         if isinstance(canonizer, CompositeCanonizer):
-            own += _own_canonizers(canonizer.canonizers)
-        elif not isinstance(canonizer, MergeBatchNorm):
-            own += [canonizer] * (type(canonizer).__module__ != "zennit.torchvision")
-    return own
+            custom += _custom_canonizers(canonizer.canonizers)
+        elif not isinstance(canonizer, MergeBatchNorm) and not for_torchvision:
+            custom.append(canonizer)
+    return custom
 
 
 def _apply_canonizers(canonizers: list[Canonizer], model: nn.Module) -> None:
-    for canonizer in _own_canonizers(canonizers):
+    for canonizer in _custom_canonizers(canonizers):
         canonizer.apply(model)

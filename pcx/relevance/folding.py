@@ -31,17 +31,22 @@ class Folds:
         self._refused: set[Tensor] = set()
 
     def apply(self, call: Call) -> Call:
-        """A layer's call with its BatchNorm folded in, if it has one."""
+        """Return a layer's call with its BatchNorm folded in, if it has one."""
         weight = call.get(1, "weight")
-        if (fold := self._active.get(weight)) is None:
+        fold = self._active.get(weight)
+        if fold is None:
             return call
         if call.get(2, "bias") is not fold.layer_bias:
             self._withdraw(weight)
         return call.set(1, "weight", fold.weight).set(2, "bias", fold.bias)
 
     def absorbs(self, norm: Call, layer: Call | None) -> bool:
-        """Whether this BatchNorm is already part of its input. `layer` is the latest such call."""
-        role, mean = role_of(norm.input), norm.get(1, "running_mean")
+        """Say whether this BatchNorm is already folded into its input.
+
+        `layer` is the latest call of the layer that made the input.
+        """
+        role = role_of(norm.input)
+        mean = norm.get(1, "running_mean")
         if norm.get(5, "training", False) or mean is None:
             raise ModelError(
                 "A BatchNorm layer uses the statistics of its batch, so a prediction depends on "
@@ -50,7 +55,8 @@ class Folds:
         if role is None or role.made_by is None:
             return False
         weight, bias = role.made_by
-        if fold := self._active.get(weight):
+        fold = self._active.get(weight)
+        if fold is not None:
             if fold.running_mean is not mean:
                 self._withdraw(weight)
             return True
@@ -61,7 +67,7 @@ class Folds:
         return False
 
     def note_reader(self, tensor: Tensor) -> None:
-        """Something other than a BatchNorm has read `tensor`."""
+        """Note that something other than a BatchNorm has read `tensor`."""
         role = role_of(tensor)
         if role and role.made_by and role.made_by[0] in self._active:
             self._withdraw(role.made_by[0])
@@ -72,7 +78,8 @@ class Folds:
 
     def finish_pass(self) -> bool:
         """Put the proposed folds to use, and say whether there were any."""
-        proposed, self._proposed = self._proposed, {}
+        proposed = self._proposed
+        self._proposed = {}
         self._active.update(proposed)
         return bool(proposed)
 
@@ -86,12 +93,16 @@ def _fold(layer: Call, norm: Call) -> Fold:
     weight, bias = layer.get(1, "weight"), layer.get(2, "bias")
     mean, variance = norm.get(1, "running_mean"), norm.get(2, "running_var")
     gain, shift = norm.get(3, "weight"), norm.get(4, "bias")
-    scale = (variance + norm.get(7, "eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
+    scale = (variance + norm.get(7, "eps", 1e-5)).rsqrt()
+    if gain is not None:
+        scale = scale * gain
     spatial = (1,) * (weight.ndim - 2)
     if "transpose" in layer.function.__name__:  # weights are (in, out / groups, ...)
         groups = len(scale) // weight.shape[1]
         per_weight = scale.view(groups, -1, *spatial).repeat_interleave(len(weight) // groups, 0)
     else:
         per_weight = scale.view(-1, 1, *spatial)
-    folded_bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
+    folded_bias = (-mean if bias is None else bias - mean) * scale
+    if shift is not None:
+        folded_bias = folded_bias + shift
     return Fold(weight * per_weight, folded_bias, bias, mean)

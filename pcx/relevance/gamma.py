@@ -39,10 +39,12 @@ class SignedGammaComposite(LayerMapComposite):
 
 
 def heatmap_composite(model: nn.Module) -> str:
-    """Epsilon-plus-flat suits CNNs. It ignores the sign that LayerNorm gives activations."""
+    """Choose the composite for a model's heatmaps.
+
+    Epsilon-plus-flat suits CNNs, but ignores the sign that LayerNorm gives activations.
+    """
     kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    if any(
-        word in kind for kind in kinds for word in ("LayerNorm", "RMSNorm", "MultiheadAttention")
-    ):
+    transformer_parts = ("LayerNorm", "RMSNorm", "MultiheadAttention")
+    if any(part in kind for kind in kinds for part in transformer_parts):
         return "signed_gamma"
     return "epsilon_plus_flat" if "_ConvNd" in kinds else "epsilon"

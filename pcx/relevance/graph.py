@@ -42,7 +42,7 @@ def _sources(node: Node) -> list[Node]:
 
 
 def below(top: Node, stop_at: Collection[Node] = ()) -> dict[Node, list[Node]]:
-    """Every node that relevance reaches from `top`, with the nodes that it sends relevance to."""
+    """Map each node that relevance reaches from `top` to the nodes that it sends relevance to."""
     graph: dict[Node, list[Node]] = {}
     waiting = [top]
     while waiting:
@@ -54,16 +54,20 @@ def below(top: Node, stop_at: Collection[Node] = ()) -> dict[Node, list[Node]]:
 
 
 def on_every_path(top: Node, bottom: Node) -> set[Node]:
-    """The nodes that no path from `top` to `bottom` bypasses, found by counting paths."""
+    """Find the nodes that no path from `top` to `bottom` bypasses, by counting paths."""
     graph = below(top)
     order = list(TopologicalSorter(graph).static_order())
-    down, up = Counter({bottom: 1}), Counter({top: 1})
+    paths_to_bottom = Counter({bottom: 1})
+    paths_from_top = Counter({top: 1})
     for node in order:
-        down[node] += sum(down[source] for source in graph[node])
+        paths_to_bottom[node] += sum(paths_to_bottom[source] for source in graph[node])
     for node in reversed(order):
         for source in graph[node]:
-            up[source] += up[node]
-    return {node for node in order if up[node] * down[node] == down[top] > 0}
+            paths_from_top[source] += paths_from_top[node]
+    total = paths_to_bottom[top]
+    if total == 0:
+        return set()
+    return {node for node in order if paths_from_top[node] * paths_to_bottom[node] == total}
 
 
 def lacks_rule(node: Any) -> bool:
@@ -77,7 +81,8 @@ def lacks_rule(node: Any) -> bool:
         return any(tracked[1:])
     if name.startswith("scaleddotproduct"):
         return any(tracked[:2])
-    return sum(tracked[1:] if name in ("addmm", "baddbmm") else tracked[:2]) > 1
+    factors = tracked[1:] if name in ("addmm", "baddbmm") else tracked[:2]
+    return sum(factors) > 1
 
 
 def require_rules(top: Node) -> None:

@@ -40,11 +40,14 @@ _CHANNELS_LAST = frozenset({"linear", "embedding"})
 
 @cache
 def _parse(name: str) -> tuple[str, bool]:
-    """An operation's plain name, and whether this spelling of it works in place."""
+    """Return an operation's plain name, and whether this spelling of it works in place."""
     plain = name.strip("_").removeprefix("special_")
-    if name.startswith("__") and plain[1:] in {*_ARITHMETIC, "matmul"}:
-        return plain[1:] if plain[0] == "i" or plain == "rmul" else plain, plain[0] == "i"
-    return plain, plain == "setitem" or (name.endswith("_") and not name.endswith("__"))
+    if name.startswith("__") and plain[1:] in {*_ARITHMETIC, "matmul"}:  # __iadd__, __rsub__, ...
+        if plain.startswith("i"):
+            return plain[1:], True
+        return ("mul" if plain == "rmul" else plain), False
+    has_trailing_underscore = name.endswith("_") and not name.endswith("__")
+    return plain, plain == "setitem" or has_trailing_underscore
 
 
 class Interpreter(TorchFunctionMode):
@@ -59,7 +62,10 @@ class Interpreter(TorchFunctionMode):
         to_input: bool,
     ) -> None:
         super().__init__()
-        self.rules, self.folds, self.dtype, self.to_input = rules, folds, dtype, to_input
+        self.rules = rules
+        self.folds = folds
+        self.dtype = dtype
+        self.to_input = to_input
         self.kernels = kernels
         self.saved = SavedTensors()
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
@@ -72,11 +78,12 @@ class Interpreter(TorchFunctionMode):
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        was, self.paused = self.paused, True
+        was_paused = self.paused
+        self.paused = True
         try:
             yield
         finally:
-            self.paused = was
+            self.paused = was_paused
 
     def __torch_function__(
         self,
@@ -103,7 +110,8 @@ class Interpreter(TorchFunctionMode):
             self.saved.protect(read[0])
         role = self._role(name, call, data)
         output = self._run(name, call, data, in_place)
-        self._describe(name, data, read[0] if name == "setitem" else output, role, in_place)
+        written = read[0] if name == "setitem" else output
+        self._assign_roles(name, data, written, role, in_place)
         return output
 
     def _run(self, name: str, call: Call, data: list[Tensor], in_place: bool) -> Any:
@@ -121,7 +129,8 @@ class Interpreter(TorchFunctionMode):
                 call = self.kernels.tuned(call, self.dtype, not is_tracked(call.input))
         elif name == "batch_norm":
             made_by = (role_of(call.input) or Role()).made_by
-            if self.folds.absorbs(call, made_by and self._layer_calls[made_by[0]]):
+            layer = None if made_by is None else self._layer_calls[made_by[0]]
+            if self.folds.absorbs(call, layer):
                 # A new object, so that a later reader of the raw output is still noticed.
                 return call.input.clone() if call.input.requires_grad else call.input.detach()
         elif name == "embedding" and self.to_input and self.embedded is None:
@@ -138,7 +147,7 @@ class Interpreter(TorchFunctionMode):
         target = call.input
         if in_place:
             call = _out_of_place(call)
-        output = (rule or Call.run)(call)
+        output = call.run() if rule is None else rule(call)
         if squashes:
             self.squashed.append(Squash(call.input, output, self.layers_run))
         return target.copy_(output) if in_place else output
@@ -163,7 +172,8 @@ class Interpreter(TorchFunctionMode):
         return RULES.get(name)
 
     def _with_hook(self, hook: Any, call: Call, owner: nn.Module, position: int | None) -> Tensor:
-        x, y = call.input, call.constant(0, "input").run()
+        x = call.input
+        y = call.constant(0, "input").run()
         return apply_rule(hook, CallModule(call, owner, position), x, y, self.rules.is_lrp)
 
     def _role(self, name: str, call: Call, data: list[Tensor]) -> Role | None:
@@ -171,8 +181,10 @@ class Interpreter(TorchFunctionMode):
             return None
         if name in WEIGHTED:
             return Role(made_by=(call.get(1, "weight"), call.get(2, "bias")))
-        if name == "pow" and isinstance(power := call.get(1, "exponent"), int | float):
-            return Role(Gate.YES if power < 0 else Gate.NO)
+        if name == "pow":
+            exponent = call.get(1, "exponent")
+            if isinstance(exponent, int | float):
+                return Role(Gate.YES if exponent < 0 else Gate.NO)
         if name in GATES:
             return Role(GATES[name])
         # Reshaping or rescaling a gate leaves it a gate; mixing it with other values does not.
@@ -181,7 +193,7 @@ class Interpreter(TorchFunctionMode):
             return Role(gate_of(data[0]))
         return Role(gate_of(data[0]) if len(data) == 1 and not mixes else Gate.NO)
 
-    def _describe(
+    def _assign_roles(
         self, name: str, data: list[Tensor], output: Any, role: Role | None, in_place: bool
     ) -> None:
         """Give the outputs their role."""
@@ -194,18 +206,22 @@ class Interpreter(TorchFunctionMode):
         source = max(data, key=Tensor.numel) if self.to_input else None
         for tensor in outputs:
             if role is not None and source is not None:
-                if name in WEIGHTED or name in _CHANNELS_LAST:
-                    axis: int | None = tensor.ndim - 1 if name in _CHANNELS_LAST else 1
-                else:
-                    axis = follow_axis(name, source, (role_of(source) or Role()).axis, tensor)
-                role = role._replace(axis=axis)
+                role = role._replace(axis=_channel_axis(name, source, tensor))
             assign(tensor, None if tensor.dtype == torch.bool else role)
             if in_place and tensor._base is not None and not is_data(tensor._base):
                 assign(tensor._base, Role())
 
 
+def _channel_axis(operation: str, source: Tensor, output: Tensor) -> int | None:
+    if operation in _CHANNELS_LAST:
+        return output.ndim - 1
+    if operation in WEIGHTED:
+        return 1
+    return follow_axis(operation, source, (role_of(source) or Role()).axis, output)
+
+
 def _out_of_place(call: Call) -> Call:
-    """An in-place call, changed to leave its input alone so that a rule can still read it."""
+    """Change an in-place call to leave its input alone, so that a rule can still read it."""
 
     def function(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return call.function(x.clone(), *args, **kwargs)
@@ -223,7 +239,7 @@ def _preprocess(call: Call) -> Tensor:
 
 
 def _view(call: Call) -> Tensor:
-    """Models written for contiguous tensors must also run on channels-last ones."""
+    """Run `view`, also on a channels-last tensor in a model written for contiguous ones."""
     try:
         return call.run()
     except RuntimeError:

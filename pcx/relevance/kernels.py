@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcx.relevance.operations import Call
 
-_ONEDNN: Any = torch.ops.mkldnn
+_ONEDNN = torch.ops.mkldnn
 _CAN_PACK = torch.backends.mkldnn.is_available() and hasattr(_ONEDNN, "_reorder_convolution_weight")
 
 
@@ -23,21 +23,16 @@ class Kernels:
         self._weights.clear()
 
     def tuned(self, call: Call, dtype: torch.dtype | None, inference: bool) -> Call:
-        """The same call of a layer with constant weights, computed in `dtype` if given."""
-        x, weight = call.input, call.get(1, "weight")
-        if inference and dtype is None and (settings := _packable(call)):
+        """Return the same call with prepared weights, which have `dtype` if that is given."""
+        x = call.input
+        weight = call.get(1, "weight")
+        settings = _packable(call) if inference and dtype is None else None
+        if settings is not None:
             packed = self._weights["packed", len(x) == 1]
             if weight not in packed:
                 packed[weight] = _ONEDNN._reorder_convolution_weight(weight, *settings, x.shape)
-            arguments: tuple[Any, ...] = (
-                x,
-                packed[weight],
-                call.get(2, "bias"),
-                *settings,
-                "none",
-                [],
-                "",
-            )
+            no_activation: tuple[str, list[float], str] = ("none", [], "")
+            arguments = (x, packed[weight], call.get(2, "bias"), *settings, *no_activation)
             return Call(_ONEDNN._convolution_pointwise.default, arguments, {})
         tuned = self._weights[dtype]
         if weight not in tuned:
@@ -47,7 +42,10 @@ class Kernels:
 
 
 def _packable(call: Call) -> tuple[Any, ...] | None:
-    """Padding, stride, dilation and groups, if oneDNN can run this as `torch.compile` would."""
+    """Return padding, stride, dilation and groups, if oneDNN can run this call.
+
+    It then runs as under `torch.compile`.
+    """
     x = call.input
     if not (_CAN_PACK and call.function is torch.conv2d and len(call.args) == 7):
         return None

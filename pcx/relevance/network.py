@@ -2,11 +2,11 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,22 +60,24 @@ class Network:
     def __init__(
         self, model: nn.Module, composite: str | Composite, output: int | str | None
     ) -> None:
-        self.model, self.output = model, output
+        self.model = model
+        self.output = output
         self.rules = RuleBook(composite, model)
         self.modules = dict(model.named_modules())
-        self.folds, self.kernels = Folds(), Kernels()
+        self.folds = Folds()
+        self.kernels = Kernels()
         # Recording a module that returns its own input makes two tensors of one.
         self.may_split_aliases = True
         self.device = device_of(model)
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
 
     def plain_output(self, inputs: Inputs) -> Any:
-        """What the model returns as written, with no folding and no rule."""
+        """Run the model as it was written, with no folding and no rule."""
         with torch.no_grad():
             return call_model(self.model, map_tensors(inputs, partial(self.place, fast=False)))
 
     def infer(self, inputs: Inputs) -> Any:
-        """What the model returns, with BatchNorm folded, and no rule and no gradient."""
+        """Run the model with BatchNorm folded, and with no rule and no gradient."""
         while True:
             placed = map_tensors(inputs, self.place)
             assign(main_input(placed), Role(axis=1))
@@ -119,11 +121,14 @@ class Network:
     ) -> Trace:
         once = sites is None or not (sites or to_input)  # a survey or a probe
         kernels = None if once else self.kernels
-        trace, mode = Trace(), Interpreter(self.rules, self.folds, kernels, dtype, to_input)
+        mode = Interpreter(self.rules, self.folds, kernels, dtype, to_input)
         inputs = map_tensors(inputs, self.place)
-        main = trace.source = main_input(inputs)
-        if to_input and main.is_floating_point():
-            source, main = main.requires_grad_(), main.clone()
+        source = main_input(inputs)
+        trace = Trace()
+        trace.source = source
+        main = source
+        if to_input and source.is_floating_point():
+            main = source.requires_grad_().clone()  # the model may overwrite its input
             inputs = map_tensors(inputs, lambda x: main if x is source else x)
         assign(main, Role(axis=1))
         with ExitStack() as stack:
@@ -131,7 +136,8 @@ class Network:
             if self.rules.watches_modules:
                 self._attach_rules(stack, mode)
             seen: dict[Any, Site] = {}
-            for name in self.modules.keys() - {""} if sites is None else {s.module for s in sites}:
+            names = self.modules.keys() - {""} if sites is None else {site.module for site in sites}
+            for name in names:
                 record = partial(
                     _record, trace, mode, sites, seen, self.may_split_aliases, intervention, name
                 )
@@ -142,14 +148,16 @@ class Network:
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
         self.output, scores = select_logits(output, self.output, len(main))
-        trace.returned, trace.logits = scores, class_scores(scores, mode.squashed, mode.layers_run)
-        trace.layers_run, trace.last_dense = mode.layers_run, mode.last_dense
+        trace.returned = scores
+        trace.logits = class_scores(scores, mode.squashed, mode.layers_run)
+        trace.layers_run = mode.layers_run
+        trace.last_dense = mode.last_dense
         if mode.embedded is not None:
             trace.source = mode.embedded
         return trace
 
     def place(self, x: Tensor, fast: bool = True) -> Tensor:
-        """A copy on the model's device, which the model is free to overwrite."""
+        """Copy a tensor to the model's device. The model is free to overwrite the copy."""
         images = fast and x.ndim == 4
         return x.detach().to(
             self.device,
@@ -211,7 +219,8 @@ def _record(
     with mode.pause():
         for part, tensor in parts_of(output).items():
             site = Site(name, call, part)
-            if not (is_data(tensor) if sites is None else site in sites):
+            wanted = is_data(tensor) if sites is None else site in sites
+            if not wanted:
                 continue
             if not may_split and any(tensor is argument for argument in args):
                 continue
@@ -220,14 +229,17 @@ def _record(
             handed_on = assign(kept.clone(), role_of(tensor))
             if intervention is not None:
                 handed_on = intervention.edit(handed_on)
-            trace.recorded[site], output = kept, with_part(output, part, handed_on)
+            trace.recorded[site] = kept
+            output = with_part(output, part, handed_on)
             if sites is None:
-                first = seen[handed_on.grad_fn] = seen.get(tensor.grad_fn, site)
+                first = seen.get(tensor.grad_fn, site)
+                seen[handed_on.grad_fn] = first
                 trace.site_info[site] = SiteInfo(role_of(tensor) or Role(), first, mode.layers_run)
     return output
 
 
 def with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
+    """Return a module's output with one of its tensors replaced."""
     if isinstance(output, Tensor):
         return tensor
     if hasattr(output, "_replace"):
@@ -235,5 +247,8 @@ def with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
     if isinstance(output, tuple | list):
         return type(output)(tensor if i == part else item for i, item in enumerate(output))
     output = copy.copy(output)
-    (output if isinstance(output, Mapping) else vars(output))[part] = tensor  # type: ignore[index]
+    if isinstance(output, Mapping):
+        cast(MutableMapping[int | str, Tensor], output)[part] = tensor
+    else:
+        vars(output)[part] = tensor
     return output

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -22,23 +22,27 @@ class Call:
     keep_zeros: bool = False  # whether zero activations may hold relevance
 
     def run(self) -> Any:
+        """Call the function with its arguments."""
         return self.function(*self.args, **self.kwargs)
 
     def get(self, position: int, name: str, default: Any = None) -> Any:
+        """Return an argument, whether it was given by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def set(self, position: int, name: str, value: Any) -> "Call":
+        """Return the same call with one argument replaced."""
         if position >= len(self.args):
             return replace(self, kwargs={**self.kwargs, name: value})
         return replace(self, args=(*self.args[:position], value, *self.args[position + 1 :]))
 
     def constant(self, position: int, name: str) -> "Call":
-        """The same call, with no relevance for one argument."""
+        """Return the same call, with no relevance for one argument."""
         value = self.get(position, name)
         return self.set(position, name, value.detach()) if is_tracked(value) else self
 
     @property
     def input(self) -> Any:
+        """The first argument."""
         return self.get(0, "input")
 
 
@@ -46,6 +50,7 @@ Rule = Callable[[Call], Any]
 
 
 def elementwise(call: Call) -> Tensor:
+    """Hand each element's relevance to the same element of the input."""
     if not is_tracked(call.input):
         return call.run()
     return pass_relevance(call.input, call.constant(0, "input").run(), call.keep_zeros)
@@ -53,7 +58,8 @@ def elementwise(call: Call) -> Tensor:
 
 def product(call: Call) -> Tensor:
     """A gate gets no relevance; two factors of equal standing get half each."""
-    first, second = call.input, call.get(1, "other", call.kwargs.get("mat2"))
+    first = call.input
+    second = call.get(1, "other", call.kwargs.get("mat2"))
     if not (is_data(first) and is_data(second)):
         return call.run()
     is_elementwise = "mul" in call.function.__name__ and "mat" not in call.function.__name__
@@ -64,11 +70,13 @@ def product(call: Call) -> Tensor:
 
 
 def addcmul(call: Call) -> Tensor:
+    """Treat `input + value * tensor1 * tensor2` as a sum and a `product`."""
     factors = Call(torch.mul, (call.get(1, "tensor1"), call.get(2, "tensor2")), {})
     return torch.add(call.input, product(factors), alpha=call.kwargs.get("value", 1))
 
 
 def einsum(call: Call) -> Tensor:
+    """Apply the rule of `product` to the operands that depend on the input."""
     equation, *operands = call.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = list(operands[0])
@@ -83,20 +91,26 @@ def einsum(call: Call) -> Tensor:
 
 
 def _find_gate(*factors: Tensor, broadcast: bool) -> int | None:
-    standing = [
-        (gate_of(factor) == Gate.YES, -factor.numel() * broadcast, gate_of(factor))
-        for factor in factors
-    ]
+    """Find which of two factors is the gate, or return None if they are of equal standing.
+
+    A sure gate comes first, then the factor that is broadcast, then a possible gate.
+    """
+    standing = []
+    for factor in factors:
+        smallness = -factor.numel() if broadcast else 0
+        standing.append((gate_of(factor) == Gate.YES, smallness, gate_of(factor)))
     return None if standing[0] == standing[1] else standing.index(max(standing))
 
 
 def _shared(y: Tensor, factors: list[Tensor]) -> Tensor:
-    """The product `y`, with equal parts of its relevance for its factors."""
+    """Return the product `y`, with its relevance split equally among its factors."""
     before = {factor.grad_fn for factor in factors}
-    waiting: list[Any] = [y.grad_fn]
+    waiting = [y.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in before:
-            node.metadata["shared"] = True  # tells the graph check that it has its rule
+        node = waiting.pop()
+        if node is not None and node not in before:
+            metadata = cast(dict[str, bool], node.metadata)  # torch's stubs call it a method
+            metadata["shared"] = True  # tells the graph check that it has its rule
             waiting += [source for source, _ in node.next_functions]
     count = len(factors)
     return redirect(y, y, lambda gradient: gradient / count) if y.requires_grad else y
@@ -104,31 +118,38 @@ def _shared(y: Tensor, factors: list[Tensor]) -> Tensor:
 
 def quotient(call: Call) -> Tensor:
     """A denominator only rescales the signal above it."""
-    return (call.constant(1, "other") if is_data(call.input) else call).run()
+    if is_data(call.input):
+        call = call.constant(1, "other")
+    return call.run()
 
 
 def attention(call: Call) -> Any:
-    """CP-LRP: the attention weights are constants, and the values get all relevance."""
+    """Apply CP-LRP: the attention weights are constants, and the values get all relevance."""
     return call.constant(0, "query").constant(1, "key").run()
 
 
 def glu(call: Call) -> Tensor:
+    """Give all relevance to the signal half, and none to the gate."""
     signal, gate = call.input.chunk(2, call.get(1, "dim", -1))
     return signal * gate.detach().sigmoid()
 
 
 def layer_norm(call: Call) -> Tensor:
+    """Run LayerNorm with its deviation as a constant."""
     shape = call.get(1, "normalized_shape")
-    dims = tuple(range(-(1 if isinstance(shape, int) else len(shape)), 0))
+    axes = 1 if isinstance(shape, int) else len(shape)
+    dims = tuple(range(-axes, 0))
     y = _standardised(call.input, dims, call.get(4, "eps", 1e-5))
     return _affine(y, call.get(2, "weight"), call.get(3, "bias"))
 
 
 def group_norm(call: Call) -> Tensor:
+    """Run GroupNorm with its deviations as constants."""
     return _grouped(call, call.get(1, "num_groups"), 2, call.get(4, "eps", 1e-5))
 
 
 def instance_norm(call: Call) -> Tensor:
+    """Run InstanceNorm with its deviations as constants."""
     if not call.get(5, "use_input_stats", True):
         return call.run()
     return _grouped(call, call.input.shape[1], 3, call.get(7, "eps", 1e-5))
@@ -142,7 +163,7 @@ def _grouped(call: Call, groups: int, weight_position: int, eps: float) -> Tenso
 
 
 def _standardised(x: Tensor, dims: tuple[int, ...], eps: float) -> Tensor:
-    """The deviation is a constant, which makes the normalisation a linear layer."""
+    """Standardise with the deviation as a constant, which makes this a linear layer."""
     centred = x - x.mean(dims, keepdim=True)
     return centred * (centred.detach().square().mean(dims, keepdim=True) + eps).rsqrt()
 
@@ -187,9 +208,21 @@ def register_rule(
 ) -> None:
     """Tell pcx how relevance flows through an operation that it does not know.
 
-    `operation` is a torch function, its name as an error gave it, or an `nn.Module` class.
-    `"pass"` hands each element's relevance to the same element of the input. `"linear"` declares
-    that the operation is linear in its input, so that its gradient is the epsilon rule.
+    The rule holds for every model, until the process ends.
+
+    Parameters
+    ----------
+    operation : callable, type or str
+        A torch function, or its name as an error gave it. "pass" also takes an `nn.Module` class,
+        and "linear" an `autograd.Function`.
+    rule : {"pass", "linear"}, default="pass"
+        "pass" hands each element's relevance to the same element of the input. "linear" declares
+        that the operation is linear in its input, so that its gradient is the epsilon rule.
+
+    Raises
+    ------
+    ModelError
+        If the rule is unknown, or does not take this kind of operation.
     """
     name = operation if isinstance(operation, str) else operation.__name__
     is_class = isinstance(operation, type)
@@ -197,7 +230,7 @@ def register_rule(
     if rule == "linear" and not is_module:
         TRUSTED_NODES.add(plain_name(name))
     elif rule == "pass" and is_module:
-        MODULE_RULES.add(operation)  # type: ignore[arg-type]
+        MODULE_RULES.add(cast(type, operation))
     elif rule == "pass" and not is_class:
         RULES[name.strip("_")] = elementwise
     else:
@@ -208,5 +241,5 @@ def register_rule(
 
 
 def plain_name(name: str) -> str:
-    """One spelling for a function and its autograd node: max_pool2d and MaxPool2D."""
+    """Give a function and its autograd node one spelling, as for max_pool2d and MaxPool2D."""
     return name.replace("_", "").lower()

@@ -23,14 +23,15 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Module:
-    """A frozen copy in evaluation mode, in at least single precision."""
+    """Make a frozen copy in evaluation mode, in at least single precision."""
     if not isinstance(model, nn.Module):
         raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     model = unwrap(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript hides its layers. Pass the nn.Module that was scripted.")
     for name, module in model.named_modules():
-        if inspect.isfunction(patch := vars(module).get("forward")) and _refers_to_modules(patch):
+        patch = vars(module).get("forward")
+        if inspect.isfunction(patch) and _refers_to_modules(patch):
             raise ModelError(
                 f"The forward of {name or 'the model'!r} was replaced by a function that refers to "
                 "the original modules, so a copy would run those. Bind it with types.MethodType."
@@ -78,7 +79,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """A checksum of all weights and floating-point buffers, whatever their device or layout."""
+    """Compute a checksum of weights and floating-point buffers, whatever their device or layout."""
     digest = xxhash.xxh3_128()
     for tensor in unwrap(model).state_dict().values():
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
@@ -87,21 +88,21 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def weights_version(model: nn.Module) -> list[Any]:
-    """Values that change when weights are trained or loaded; far cheaper than a checksum."""
-    marks: list[Any] = [
-        (t.data_ptr(), 0 if t.is_inference() else t._version) for t in _tensors(model)
+    """List values that change when weights are trained or loaded. A checksum costs far more."""
+    version: list[tuple[int, int] | bytes] = [
+        (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        for tensor in _tensors(model)
     ]
-    # Fused optimisers and edits through `.data` leave the version alone, so look at values too.
-    spots = [
-        p.detach().as_strided((4,), ((p.numel() - 1) // 3,))
-        for p in model.parameters()
-        if p.ndim > 1 and p.numel() and 0 not in p.stride()
+    # Fused optimisers and edits through `.data` go uncounted, so read four values of each matrix.
+    probes = [
+        weight.detach().as_strided((4,), ((weight.numel() - 1) // 3,))
+        for weight in model.parameters()
+        if weight.ndim > 1 and weight.numel() and 0 not in weight.stride()
     ]
-    if spots:
-        marks.append(
-            torch.cat([s.to(spots[0].device) for s in spots]).cpu().double().numpy().tobytes()
-        )
-    return marks
+    if probes:
+        values = torch.cat([probe.to(probes[0].device) for probe in probes])
+        version.append(values.cpu().double().numpy().tobytes())
+    return version
 
 
 def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
@@ -110,14 +111,14 @@ def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
 
 @contextmanager
 def own_torch_state(device: torch.device) -> Iterator[None]:
-    """Gradients on, autocast and TF32 off; the caller's settings come back afterwards."""
+    """Turn gradients on, and autocast and TF32 off. The caller's settings come back afterwards."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
-            backends: Any = torch.backends
-            for backend in (backends.cuda.matmul, backends.cudnn.conv):
+            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            for backend in (torch.backends.cuda.matmul, convolutions):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
         yield

@@ -39,13 +39,13 @@ def _negative(x: Tensor) -> Tensor:
 
 
 class PositiveShares(_SumOfTerms):
-    """Alpha 1, beta 0, without biases, which zennit before 0.5 cannot leave out."""
+    """The rule with alpha 1 and beta 0, without the biases that zennit before 0.5 keeps."""
 
     def __init__(self) -> None:
         super().__init__((_positive, _positive), (_negative, _negative))
 
 
 def prp_composite(low: float, high: float) -> Composite:
-    """The first layer gets the z-box rule, for pixels between `low` and `high`."""
+    """Build PRP's composite, with the z-box rule for pixels between `low` and `high`."""
     box = _SumOfTerms((lambda x: x - low, _positive), (lambda x: x - high, _negative))
     return SpecialFirstLayerMapComposite([(types.Linear, PositiveShares())], [(types.Linear, box)])

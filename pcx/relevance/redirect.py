@@ -28,7 +28,7 @@ class Redirect(torch.autograd.Function):
 
 
 def redirect(x: Tensor, y: Tensor, pullback: Pullback) -> Tensor:
-    """The value `y`, whose gradient reaches `x` through `pullback`."""
+    """Return the value `y`, with a gradient that reaches `x` through `pullback`."""
     # Boxed, or autograd would treat the result as a view and forbid in-place use.
     return Redirect.apply(x, [y.detach()], pullback)
 
@@ -39,7 +39,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 
 def pass_relevance(x: Tensor, y: Tensor, keep_zeros: bool = False) -> Tensor:
-    """The pass rule: each element of `x` gets the relevance of the same element of `y`."""
+    """Apply the pass rule: each element of `x` gets the relevance of the same element of `y`."""
     ratio = nonzero(y) / nonzero(x) if keep_zeros else y.detach() / x.detach()
     ratio.nan_to_num_(0.0, 0.0, 0.0)
     return redirect(x, y, lambda gradient: gradient * ratio)

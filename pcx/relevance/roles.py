@@ -40,12 +40,12 @@ def gate_of(value: Any) -> Gate:
 
 
 def is_tracked(value: Any) -> bool:
-    """Whether relevance will be sent to this value."""
+    """Say whether relevance will be sent to this value."""
     return isinstance(value, Tensor) and value.requires_grad
 
 
 def is_data(value: Any) -> bool:
-    """Whether this value depends on the model's input."""
+    """Say whether this value depends on the model's input."""
     return role_of(value) is not None or is_tracked(value)
 
 
@@ -60,7 +60,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def follow_axis(operation: str, source: Tensor, axis: int | None, output: Tensor) -> int | None:
-    """Where the channel axis of `source` is found in `output`."""
+    """Find the axis of `output` that holds the channel axis of `source`."""
     if axis is None or not 0 <= axis < source.ndim:
         return None
     size, stride = source.shape[axis], source.stride(axis)

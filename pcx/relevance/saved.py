@@ -15,7 +15,7 @@ class SavedTensors:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
 
     def protect(self, tensor: Tensor) -> None:
-        """`tensor` is about to be overwritten."""
+        """Copy what autograd has saved of `tensor`, which is about to be overwritten."""
         for box in self._boxes.pop(tensor.untyped_storage().data_ptr(), ()):
             box[:] = box[0].clone(), None
 

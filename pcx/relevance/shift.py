@@ -14,11 +14,12 @@ from pcx.relevance.signature import parts_of
 
 VERSION = 1
 Pooling = Literal["mean", "max"]
-_LAYOUT, _NUMBERS = "_layout", ("vector", "level", "meter", "gate")
+_LAYOUT = "_layout"
+_NUMBERS = ("vector", "level", "meter", "gate")
 
 
 def pooled(values: Tensor, pooling: Pooling) -> Tensor:
-    """`(samples, concepts)` from `(samples, concepts, *positions)`."""
+    """Pool `(samples, concepts, *positions)` to `(samples, concepts)`."""
     flat = values.unsqueeze(-1).flatten(2)
     return flat.mean(2) if pooling == "mean" else flat.amax(2)
 
@@ -31,10 +32,10 @@ def shifted(
     meter: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Move each sample along `vector`, alike at every position, until `meter` reads `level`.
+    """Move each sample along `vector`, alike at every position, to a projection of `level`.
 
-    The meter is by default the vector itself. With `gate`, weights and then a bias, only samples
-    for which that is positive move.
+    The projection is that of the pooled values onto `meter`, by default `vector` itself. `gate`
+    holds the weights and then the bias of a linear classifier; only its positives are moved.
     """
     features = pooled(values, pooling)
     step = level - features @ (vector if meter is None else meter)
@@ -55,15 +56,23 @@ class Shift:
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         key, tensor = list(parts_of(output).items())[self.part]
-        numbers: Any = [getattr(module, f"{self.name}_{name}", None) for name in _NUMBERS]
+        numbers = {
+            name: getattr(module, f"{self.name}_{name}")
+            for name in _NUMBERS
+            if hasattr(module, f"{self.name}_{name}")
+        }
         axes = self.batch_axis, self.axis
-        moved = shifted(tensor.movedim(axes, (0, 1)), self.pooling, *numbers)
+        moved = shifted(tensor.movedim(axes, (0, 1)), self.pooling, **numbers)
         return with_part(output, key, moved.movedim((0, 1), axes))
 
 
 def attach(module: nn.Module, layout: list[int], numbers: Mapping[str, Tensor]) -> None:
-    """`layout` is the output's part, its batch and concept axis, and whether to pool by maximum."""
-    name = f"clarc{sum(key.endswith(_LAYOUT) for key in module._buffers)}"
+    """Add a shift to the output of `module`.
+
+    `layout` is the output's part, its batch axis, its concept axis, and whether to pool by maximum.
+    """
+    earlier = sum(key.endswith(_LAYOUT) for key in module._buffers)
+    name = f"clarc{earlier}"
     module.register_buffer(
         name + _LAYOUT, torch.tensor([VERSION, *layout], device=numbers["vector"].device)
     )
@@ -87,6 +96,8 @@ def restore_shifts(model: nn.Module, state: Mapping[str, Tensor]) -> None:
                 )
             keys = {part: f"{key.removesuffix(_LAYOUT)}_{part}" for part in _NUMBERS}
             numbers = {
-                k: state[own].to(device_of(model)) for k, own in keys.items() if own in state
+                part: state[buffer].to(device_of(model))
+                for part, buffer in keys.items()
+                if buffer in state
             }
             attach(model.get_submodule(owner), layout, numbers)

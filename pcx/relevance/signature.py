@@ -1,7 +1,7 @@
 """Calling a model as it was written, and finding the logits in what it returns."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +29,8 @@ def call_model(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Any:
 
 
 def parts_of(output: Any) -> dict[int | str, Tensor]:
-    """The floating-point tensors in a tuple, a mapping or an object, by position or name."""
-    items: Any
+    """Find the floating-point tensors in a tuple, a mapping or an object, by position or name."""
+    items: Iterable[tuple[int | str, object]]
     if isinstance(output, Tensor):
         items = [(0, output)]
     elif isinstance(output, tuple | list):
@@ -39,21 +39,29 @@ def parts_of(output: Any) -> dict[int | str, Tensor]:
         items = output.items()
     else:
         items = {**getattr(output, "__dict__", {}), "logits": getattr(output, "logits", 0)}.items()
-    return {k: v for k, v in items if isinstance(v, Tensor) and v.is_floating_point()}
+    return {
+        name: value
+        for name, value in items
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
 
 
 def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int | str, Tensor]:
-    """The part of the output that holds the class scores, and its key."""
+    """Find the part of the output that holds the class scores. Return its key and the scores."""
     parts = parts_of(output)
     if samples == 1:  # a model that ends in squeeze() drops the batch axis
-        parts = {k: part if part.shape[:1] == (1,) else part[None] for k, part in parts.items()}
-    shapes = ", ".join(f"{k!r}: {tuple(part.shape)}" for k, part in parts.items()) or "no tensor"
+        parts = {
+            name: part if part.shape[:1] == (1,) else part[None] for name, part in parts.items()
+        }
+    shapes = (
+        ", ".join(f"{name!r}: {tuple(part.shape)}" for name, part in parts.items()) or "no tensor"
+    )
     if key is not None and key not in parts:
         raise ModelError(f"The model has no output {key!r}. It returns {shapes}.")
     fitting = {
-        k: part
-        for k, part in parts.items()
-        if key in (None, k) and part.shape[:1] == (samples,) and part[0].squeeze().ndim <= 1
+        name: part
+        for name, part in parts.items()
+        if key in (None, name) and part.shape[:1] == (samples,) and part[0].squeeze().ndim <= 1
     }
     if not fitting:
         raise ModelError(
@@ -63,7 +71,8 @@ def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int
     if "logits" in fitting:
         return "logits", fitting["logits"]
     if len(fitting) > 1:
-        fitting = _final({k: part for k, part in fitting.items() if part.ndim > 1} or fitting)
+        matrices = {name: part for name, part in fitting.items() if part.ndim > 1}
+        fitting = _final(matrices or fitting)
     if len(fitting) > 1:
         raise ModelError(
             f"The model returns several tensors that could be its logits ({shapes}). "
@@ -75,8 +84,9 @@ def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int
 def plain_logits(
     model: nn.Module, inputs: Inputs, key: int | str | None, samples: int = 0
 ) -> Tensor:
-    """Class scores of an ordinary, differentiable pass. Probabilities become their logarithms."""
-    scores = select_logits(call_model(model, inputs), key, samples or len(main_input(inputs)))[1]
+    """Compute class scores in an ordinary, differentiable pass. Probabilities become logarithms."""
+    output = call_model(model, inputs)
+    _, scores = select_logits(output, key, samples or len(main_input(inputs)))
     scores = scores.reshape(len(scores), -1)
     if scores.shape[1] > 1 and scores.min() >= 0 and ((scores.sum(1) - 1).abs() < 1e-4).all():
         return scores.clamp_min(1e-37).log()
@@ -104,10 +114,11 @@ class Squash(NamedTuple):
 
 
 def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Tensor:
-    """Logits `(samples, classes)`: from before a final softmax, and two for a single logit."""
+    """Return logits `(samples, classes)`. A final softmax is undone, and one logit becomes two."""
     for before, after, _ in reversed(squashed):
         if after.numel() == output.numel():
-            values, after = output.detach().flatten(), after.detach().flatten().to(output.dtype)
+            values = output.detach().flatten()
+            after = after.detach().flatten().to(output.dtype)
             if torch.equal(values, after) or torch.allclose(values.exp(), after, atol=1e-5):
                 output = before.reshape(output.shape)
     final = {squash.after.grad_fn for squash in squashed if squash.layers_run == layers_run}

@@ -22,7 +22,8 @@ class CallModule(nn.Module):
 
     def __init__(self, call: Call, owner: nn.Module, weight_position: int | None) -> None:
         super().__init__()
-        self._call, self._owner = call, list[nn.Module]()
+        self._call = call
+        self._owner: list[nn.Module] = []
         self._positions: dict[str, int] = {}
         if weight_position is not None:
             self._positions = {"weight": weight_position, "bias": weight_position + 1}
@@ -47,19 +48,20 @@ class CallModule(nn.Module):
 
 
 def apply_rule(rule: Hook, module: nn.Module, x: Tensor, y: Tensor, is_lrp: bool) -> Tensor:
-    """`y = module(x)`, with the backward pass of `rule`."""
+    """Return `y`, which is `module(x)`, with the backward pass of `rule`."""
     if not is_lrp:
         return redirect(x, y, _through_hook(rule, module, x))
     if type(rule) is Pass:
         return pass_relevance(x, y, keep_zeros=True)
     if isinstance(rule, BasicHook) and type(rule).__module__ in _LINEARISABLE:
         return redirect(x, y, _linearised(rule, module, x.detach(), y))
-    hook, above, below = _through_hook(rule, module, x), nonzero(y), nonzero(x)
-    return redirect(x, y, lambda gradient: hook(gradient * above) / below)
+    hook = _through_hook(rule, module, x)
+    outputs, inputs = nonzero(y), nonzero(x)
+    return redirect(x, y, lambda gradient: hook(gradient * outputs) / inputs)
 
 
 def _through_hook(rule: Hook, module: nn.Module, x: Tensor) -> Pullback:
-    """Any rule, run by zennit itself on this one call."""
+    """Let zennit itself run any rule on this one call."""
     hook = rule.copy()
     handles = hook.register(module)
     x = x.detach().clone().requires_grad_()
@@ -77,7 +79,7 @@ def _through_hook(rule: Hook, module: nn.Module, x: Tensor) -> Pullback:
 
 
 def _linearised(rule: BasicHook, module: nn.Module, x: Tensor, y: Tensor) -> Pullback:
-    """One of zennit's own rules, with all that does not depend on the relevance done once.
+    """Prepare one of zennit's rules, so that all that does not depend on relevance is done once.
 
     Each is a sum of terms `after * backward(before * relevance)`. The factors are read off the
     rule's own functions, and terms that vanish (negative inputs after a ReLU) are dropped.
@@ -95,9 +97,10 @@ def _linearised(rule: BasicHook, module: nn.Module, x: Tensor, y: Tensor) -> Pul
     with torch.no_grad():
         before = rule.gradient_mapper(nonzero(y), outputs)
         before = [before] if isinstance(before, Tensor) else before
-        picks, below = torch.eye(len(inputs), dtype=x.dtype, device=x.device), nonzero(x)
+        picks = torch.eye(len(inputs), dtype=x.dtype, device=x.device)
+        activations = nonzero(x)
         terms = [
-            (outputs[k], inputs[k], before[k], rule.reducer(inputs, picks[k]) / below)
+            (outputs[k], inputs[k], before[k], rule.reducer(inputs, picks[k]) / activations)
             for k in range(len(inputs))
             if live[k] and not _only_selects(rule, k)
         ]
@@ -113,7 +116,7 @@ def _linearised(rule: BasicHook, module: nn.Module, x: Tensor, y: Tensor) -> Pul
 
 
 def _only_selects(rule: BasicHook, term: int) -> bool:
-    """Whether a term has no part in the result, like the plain output in the gamma rule."""
+    """Say whether a term has no part in the result, like the plain output in the gamma rule."""
     count = len(rule.input_modifiers)
     return bool(rule.reducer(torch.ones(count), torch.eye(count)[term]) == 0)
 

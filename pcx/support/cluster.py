@@ -20,7 +20,7 @@ _RECEIVED: dict[str, Callable[[Any], Any]] = {}  # in a worker: the function tha
 
 @contextmanager
 def open_pool(backend: str, address: str | None) -> Iterator[Pool]:
-    """A Ray that is running already is used, and left running."""
+    """Open a backend's workers. A Ray that is running already is used, and left running."""
     if backend not in ("local", "ray") or (address and backend != "ray"):
         raise PCXError(f"backend is 'local', or 'ray' with or without an address; not {backend!r}.")
     if backend == "local":
@@ -32,7 +32,7 @@ def open_pool(backend: str, address: str | None) -> Iterator[Pool]:
 
     with ExitStack() as stack:
         if not ray.is_initialized():
-            options: Any = {"address": address}
+            options: dict[str, Any] = {"address": address}
             if address in (None, "local"):
                 stack.enter_context(loopback_only())
                 options = {"address": "local", "include_dashboard": False}
@@ -48,7 +48,7 @@ def open_pool(backend: str, address: str | None) -> Iterator[Pool]:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """A Ray that is started in here talks to this machine alone.
+    """Make a Ray that is started in this context talk to this machine alone.
 
     By default it listens on the network, and finds its address by a route to a public server. With
     dashboard and usage statistics off, it still starts the dashboard's process, which asks cloud
@@ -75,7 +75,7 @@ class RayPool(Pool):
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
     ) -> Iterator[Any]:
-        """`function` is sent once. The item of a worker that is lost goes to another."""
+        """Yield the results in order. `function` is sent once, and a lost job is run again."""
         import ray
 
         resources = ray.cluster_resources()
@@ -90,13 +90,18 @@ class RayPool(Pool):
             raise PCXError(
                 f"Ray cannot send the model or the data to its workers: {error}"
             ) from error
-        options: Any = {"num_cpus": 1, "num_gpus": gpus, "max_retries": _RETRIES, "max_calls": 0}
-        task, key = ray.remote(**options)(_run), uuid.uuid4().hex
+        options: dict[str, Any] = {
+            "num_cpus": 1,
+            "num_gpus": gpus,
+            "max_retries": _RETRIES,
+            "max_calls": 0,  # Ray would otherwise end a GPU worker after each job
+        }
+        task = ray.remote(**options)(_run)
+        key = uuid.uuid4().hex
+        workers = int(resources.get("GPU" if gpus else "CPU", 1))
         started = (partial(ray.get, task.remote(key, sent, item)) for item in items)
         try:
-            yield from in_order(
-                started, ahead=2 * int(resources.get("GPU" if gpus else "CPU", 1)) + 1
-            )
+            yield from in_order(started, ahead=2 * workers + 1)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:

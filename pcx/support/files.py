@@ -29,7 +29,7 @@ class ScratchFolder:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` only once it is whole. Needs `only_writer`."""
+    """Open a new file that replaces `path` only once it is whole. Hold `only_writer` for it."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         with draft.open("w+b") as file:
@@ -44,7 +44,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def side_file(path: Path) -> Path:
-    """Where new vectors wait, so that the run at `path` stays until a whole one replaces it."""
+    """Name the file where new vectors wait, so that `path` stays until a whole run replaces it."""
     return path.with_name(f".{path.name}.vectors").absolute()
 
 

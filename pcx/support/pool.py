@@ -12,14 +12,14 @@ from threadpoolctl import threadpool_limits
 
 
 class Pool:
-    """Threads, since the numerical libraries release the interpreter's lock."""
+    """Workers that are threads, since the numerical libraries release the interpreter's lock."""
 
     is_local = True
 
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
     ) -> Iterator[Any]:
-        """Results in order. Items are taken only a little ahead, so they may be large.
+        """Yield the results in order. Items are taken only a little ahead, so they may be large.
 
         Close the iterator, or the process may be left with one thread.
         """
@@ -30,19 +30,24 @@ class Pool:
 
 
 def in_order(started: Iterator[Callable[[], Any]], ahead: int) -> Iterator[Any]:
-    """Taking an item of `started` begins a job, and calling it waits for the result."""
+    """Yield the results of jobs in order, with at most `ahead` of them begun.
+
+    Taking an item of `started` begins a job, and calling the item waits for its result.
+    """
     waiting: deque[Callable[[], Any]] = deque()
     for job in started:
         waiting.append(job)
         if len(waiting) >= ahead:
-            yield waiting.popleft()()
+            result = waiting.popleft()
+            yield result()
     while waiting:
-        yield waiting.popleft()()
+        result = waiting.popleft()
+        yield result()
 
 
 @contextmanager
 def one_thread_each() -> Iterator[None]:
-    """Jobs then neither compete for cores, nor round differently with their number."""
+    """Give each job one thread, so that the number of cores changes no rounding."""
     before = torch.get_num_threads()
     with threadpool_limits(1):
         try:

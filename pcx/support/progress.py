@@ -11,6 +11,12 @@ def progress_bar(what: str, show: bool, items: Iterable[Any] | None = None, **op
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules  # a log file gets few lines
     delay, interval = (2, 0.3) if watched else (10, 30)
     return tqdm(
-        items, what, disable=not show, delay=delay, mininterval=interval, maxinterval=60,
-        leave=False, **options,
-    )  # fmt: skip
+        items,
+        what,
+        disable=not show,
+        delay=delay,
+        mininterval=interval,
+        maxinterval=60,
+        leave=False,
+        **options,
+    )

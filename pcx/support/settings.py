@@ -25,7 +25,8 @@ class Settings(BaseModel):
 
     @classmethod
     def _describe(cls, problem: Any, section: str) -> str:
-        key = ".".join(filter(None, [section, *map(str, problem["loc"])]))
+        parts = [section, *map(str, problem["loc"])]
+        key = ".".join(part for part in parts if part)
         if problem["type"] == "missing":
             return f"{key} is missing. Add it."
         if problem["type"] != "extra_forbidden":

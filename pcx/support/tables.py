@@ -9,7 +9,7 @@ from pcx.support.files import replacing
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe."""
 
     def as_text(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
@@ -24,11 +24,10 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
 
 def as_markdown(frame: pd.DataFrame) -> str:
     def escape(cell: object) -> object:
-        return (
-            re.sub(r"([\\|<*`\[])", r"\\\1", " ".join(cell.split()))
-            if isinstance(cell, str)
-            else cell
-        )
+        if not isinstance(cell, str):
+            return cell
+        one_line = " ".join(cell.split())
+        return re.sub(r"([\\|<*`\[])", r"\\\1", one_line)
 
     return frame.map(escape).rename(columns=escape).to_markdown(index=False, floatfmt=".2f")
 
@@ -38,8 +37,10 @@ def as_latex(frame: pd.DataFrame) -> str:
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
-    """As Markdown, LaTeX or CSV, by the file's suffix."""
-    if (convert := {".md": as_markdown, ".tex": as_latex}.get(path.suffix.lower())) is None:
-        return write_csv(frame, path)
+    """Write a table as Markdown, LaTeX or CSV, according to the file's suffix."""
+    convert = {".md": as_markdown, ".tex": as_latex}.get(path.suffix.lower())
+    if convert is None:
+        write_csv(frame, path)
+        return
     with replacing(path) as file:
         file.write(f"{convert(frame)}\n".encode())
