@@ -11,8 +11,12 @@ import numpy as np
 from pcx.audit import groups
 from pcx.prototypes.selection import principal_scores
 
-MISLABELLED, SHORTCUT, OUTLIERS, SHARED = "mislabelled", "shortcut", "outliers", "shared strategy"
-_SMALLEST_CLASS, _DIRECTIONS = 8, 64
+MISLABELLED = "mislabelled"
+SHORTCUT = "shortcut"
+OUTLIERS = "outliers"
+SHARED = "shared strategy"
+_SMALLEST_CLASS = 8  # in which groups are sought
+_DIRECTIONS = 64  # the principal components in which they are sought
 
 
 class Samples(NamedTuple):
@@ -35,18 +39,22 @@ class Fault(NamedTuple):
 
 
 def find_faults(samples: Samples, min_score: float) -> list[Fault]:
-    """Faults that share few samples, the gravest first."""
+    """Find a class's faults, the gravest first. Of two that share many samples, one is kept."""
     found = list(_better_as_another_class(samples))
     if len(samples.vectors) >= _SMALLEST_CLASS:
         found += [*_foreign_groups(samples), *_shortcuts(samples)]
     faults: list[Fault] = []
     taken = np.zeros(len(samples.vectors), bool)
     for fault in sorted(found, key=lambda fault: -fault.score):
-        inside = (fault.members & taken).sum()
-        swallows = any(
+        already_taken = (fault.members & taken).sum()
+        contains_graver = any(
             (fault.members & other.members).sum() > 0.5 * other.members.sum() for other in faults
         )
-        if fault.score >= min_score and inside < 0.3 * fault.members.sum() and not swallows:
+        if (
+            fault.score >= min_score
+            and already_taken < 0.3 * fault.members.sum()
+            and not contains_graver
+        ):
             faults.append(fault)
             taken |= fault.members
     return faults
@@ -57,15 +65,17 @@ def _main_directions(values: np.ndarray) -> np.ndarray:
 
 
 def _discount(members: np.ndarray, chance: float) -> float:
-    """Near one for large groups. `chance` is the size of groups that arise by accident."""
+    """Compute a factor that lowers the score of small groups, and is near one for large ones.
+
+    `chance` is the size of groups that arise by accident.
+    """
     return members.sum() / (members.sum() + chance + 0.01 * len(members))
 
 
 def _better_as_another_class(samples: Samples) -> Iterator[Fault]:
-    """Samples that are ordinary for their predicted class, and strange for their own."""
-    gain = np.where(samples.as_predicted < 3, samples.strangeness - samples.as_predicted, 0).clip(
-        max=8
-    )
+    """Find samples that are ordinary for their predicted class, and strange for their label."""
+    ordinary = samples.as_predicted < 3
+    gain = np.where(ordinary, samples.strangeness - samples.as_predicted, 0).clip(max=8)
     for other in np.unique(samples.predictions[samples.predictions != samples.label]):
         members = (samples.predictions == other) & (gain > 1)
         if members.sum() >= 2:
@@ -75,30 +85,33 @@ def _better_as_another_class(samples: Samples) -> Iterator[Fault]:
 
 
 def _foreign_groups(samples: Samples) -> Iterator[Fault]:
-    """Groups that lie apart, and whose members are each strange for the class."""
-    strangeness, wrong = samples.strangeness.clip(-2, 6), samples.predictions != samples.label
+    """Find groups that lie apart, and whose members are each strange for the class."""
+    strangeness = samples.strangeness.clip(-2, 6)
+    wrong = samples.predictions != samples.label
     points = _main_directions(samples.vectors)
     starts = [wrong, strangeness > 3, *groups.branches(points, 24)]
     starts += [samples.predictions == other for other in np.unique(samples.predictions[wrong])]
-    tail = np.argsort(-strangeness)[: max(_SMALLEST_CLASS, len(points) // 5)]
-    starts += [
-        np.isin(np.arange(len(points)), tail[mask]) for mask in groups.branches(points[tail], 12)
-    ]
-    for members, distance, gap in groups.splits(
-        groups.whitened(points, 0.15), starts, 0.25 * strangeness
-    ):
+    strangest = np.argsort(-strangeness)[: max(_SMALLEST_CLASS, len(points) // 5)]
+    for branch in groups.branches(points[strangest], 12):
+        starts.append(np.isin(np.arange(len(points)), strangest[branch]))
+    whitened = groups.whitened(points, ridge=0.15)
+    for members, distance, gap in groups.splits(whitened, starts, pull=0.25 * strangeness):
         if 3 <= members.sum() <= max(6, 0.1 * len(members)):
-            apart, strange = max(distance + gap, 0) / 1.5, max(strangeness[members].mean(), 0)
-            yield Fault(OUTLIERS, float(np.sqrt(apart * strange) * _discount(members, 3)), members)
+            separation = max(distance + gap, 0) / 1.5
+            mean_strangeness = max(strangeness[members].mean(), 0)
+            score = np.sqrt(separation * mean_strangeness) * _discount(members, chance=3)
+            yield Fault(OUTLIERS, float(score), members)
 
 
 def _shortcuts(samples: Samples) -> Iterator[Fault]:
-    """Groups that the model is sure of, beyond a gap in a direction that the rest never takes."""
+    """Find groups that the model is sure of, and that lie where the rest never goes."""
     points = _main_directions(samples.activations)
-    evidence, white = samples.evidence, groups.whitened(points, 0.01)
-    starts = [evidence > 1, *groups.branches(points, 24), *groups.branches(white, 12)]
-    for members, _, gap in groups.splits(white, starts):
-        lift, size = evidence[members].mean() - evidence[~members].mean(), members.sum()
-        if size >= 5 and lift > -0.25:
-            score = 0.65 * gap * (1 + np.clip(lift, 0, 2.5)) * size / (size + 10)
+    evidence = samples.evidence
+    whitened = groups.whitened(points, ridge=0.01)
+    starts = [evidence > 1, *groups.branches(points, 24), *groups.branches(whitened, 12)]
+    for members, _, gap in groups.splits(whitened, starts):
+        extra_evidence = evidence[members].mean() - evidence[~members].mean()
+        size = members.sum()
+        if size >= 5 and extra_evidence > -0.25:
+            score = 0.65 * gap * (1 + np.clip(extra_evidence, 0, 2.5)) * size / (size + 10)
             yield Fault(SHORTCUT, float(score), members)

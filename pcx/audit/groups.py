@@ -11,7 +11,8 @@ import numpy as np
 from scipy.cluster.hierarchy import linkage
 
 LARGEST_SHARE = 0.4
-_STEPS, _TREE_SAMPLES = 8, 3_000
+_STEPS = 8  # in which a start is sharpened
+_TREE_SAMPLES = 3_000  # the most that the cluster tree is built on
 
 
 class Separation(NamedTuple):
@@ -23,29 +24,33 @@ class Separation(NamedTuple):
 
 
 def branches(points: np.ndarray, count: int) -> list[np.ndarray]:
-    """Masks of the `count` branches of Ward's tree that stay apart the longest."""
+    """Return masks of the `count` branches of Ward's tree that stay apart the longest."""
     sample = np.unique(np.linspace(0, len(points) - 1, _TREE_SAMPLES).astype(int))
-    tree, leaves = linkage(points[sample], "ward"), len(sample)
-    joins = np.zeros(2 * leaves - 1)
-    joins[tree[:, :2].astype(int)] = tree[:, [2]]
+    leaves = len(sample)
+    tree = linkage(points[sample], "ward")
+    children = tree[:, :2].astype(int)
+    heights = tree[:, 2]
     sizes = tree[:, 3]
-    lifetimes = np.where(
-        sizes > LARGEST_SHARE * leaves, -1, (joins[leaves:] - tree[:, 2]) / sizes**0.25
-    )
+    parent_heights = np.zeros(2 * leaves - 1)
+    parent_heights[children] = heights[:, None]
+    lifetimes = (parent_heights[leaves:] - heights) / sizes**0.25
+    lifetimes[sizes > LARGEST_SHARE * leaves] = -1
     masks = []
-    for node in np.argsort(-lifetimes)[:count] + leaves:
-        mask, waiting = np.zeros(len(points), bool), [node]
+    for branch in np.argsort(-lifetimes)[:count] + leaves:
+        mask = np.zeros(len(points), bool)
+        waiting = [branch]
         while waiting:
-            if (item := waiting.pop()) < leaves:
-                mask[sample[item]] = True
+            node = waiting.pop()
+            if node < leaves:
+                mask[sample[node]] = True
             else:
-                waiting += tree[item - leaves, :2].astype(int).tolist()
+                waiting += children[node - leaves].tolist()
         masks.append(mask)
     return masks
 
 
 def whitened(scores: np.ndarray, ridge: float) -> np.ndarray:
-    """Principal scores of equal variance. A smaller `ridge` gives weak directions more say."""
+    """Scale principal scores to equal variance. A smaller `ridge` strengthens weak directions."""
     variances = scores.var(0)
     return scores / np.sqrt(variances + ridge * variances.mean() + 1e-12)
 
@@ -53,32 +58,41 @@ def whitened(scores: np.ndarray, ridge: float) -> np.ndarray:
 def splits(
     points: np.ndarray, starts: Iterable[np.ndarray], pull: np.ndarray | float = 0.0
 ) -> Iterator[Separation]:
-    """Every split on the way from each start to a stable group. `points` must be centred.
+    """Yield every split on the way from each start to a stable group. `points` must be centred.
 
     `pull` moves each sample towards the group by so many deviations.
     """
-    squares, seen = np.square(points).sum(1), set()
+    squares = np.square(points).sum(1)
+    seen = set()
     for mask in starts:
         for _ in range(_STEPS):
             size = int(mask.sum())
             if not 2 <= size <= LARGEST_SHARE * len(mask) or mask.tobytes() in seen:
                 break
             seen.add(mask.tobytes())
-            places = _standardised(_standardised(_places(points, squares, mask), mask) + pull, mask)
-            inside, outside, edge = np.sort(places[mask]), np.sort(places[~mask]), round(0.3 * size)
+            projections = _standardised(_project(points, squares, mask), mask)
+            projections = _standardised(projections + pull, mask)
+            inside, outside = np.sort(projections[mask]), np.sort(projections[~mask])
+            edge = round(0.3 * size)
             distance = float(np.median(inside))
-            yield Separation(mask, distance, float(inside[:edge].mean() - outside[-edge:].mean()))
-            mask = places > 0.52 * distance
+            gap = float(inside[:edge].mean() - outside[-edge:].mean())
+            yield Separation(mask, distance, gap)
+            mask = projections > 0.52 * distance
 
 
-def _places(points: np.ndarray, squares: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Each sample's place along the direction to the group, as found without that sample."""
-    inside, along = mask.sum(), points @ points[mask].sum(0)
-    towards_group = (along - mask * squares) / (inside - mask)
+def _project(points: np.ndarray, squares: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Project each sample on the direction from the rest to the group, as found without it."""
+    group_size = mask.sum()
+    rest_size = len(mask) - group_size
+    on_group_sum = points @ points[mask].sum(0)
     # The points sum to zero, so the sum of the rest is minus that of the group.
-    return towards_group + (along + ~mask * squares) / (len(mask) - inside - ~mask)
+    on_rest_sum = -on_group_sum
+    # Leave each sample out of the mean of its side.
+    on_group_mean = (on_group_sum - mask * squares) / (group_size - mask)
+    on_rest_mean = (on_rest_sum - ~mask * squares) / (rest_size - ~mask)
+    return on_group_mean - on_rest_mean
 
 
-def _standardised(places: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    rest = places[~mask]
-    return (places - rest.mean()) / (max(rest.std(), 0.01 * places.std()) + 1e-30)
+def _standardised(projections: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    rest = projections[~mask]
+    return (projections - rest.mean()) / (max(rest.std(), 0.01 * projections.std()) + 1e-30)

@@ -4,12 +4,14 @@ import numpy as np
 
 from pcx.data.display import smooth
 
-_CROP_ABOVE, _FADE_BELOW, _FADED = 0.15, 0.35, 0.35
+_CROP_ABOVE = 0.15  # of the heatmap's peak
+_FADE_BELOW = 0.35  # likewise
+_FADED = 0.35  # the brightness that is left where the concept is absent
 _SMALLEST = 0.3  # of the image's side, so that some context remains
 
 
 def crop_to_concept(picture: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
-    """A square around the heatmap's mass, with the rest darkened; of a signal, that stretch."""
+    """Crop a square around the heatmap's mass and darken the rest. A signal is only cut."""
     strength = smooth(np.maximum(heatmap, 0), 1 / 32)
     if not strength.max() > 0:
         return picture

@@ -12,18 +12,24 @@ from sklearn.preprocessing import normalize
 from pcx.errors import DataError
 
 MAX_SAMPLES = 10_000
-_EIGENVALUES, _MOST_CLUSTERS = 32, 10
+_EIGENVALUES = 32
+_MOST_CLUSTERS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Spray:
-    """
+    """The clusters that `spray` has found.
+
     Attributes
     ----------
-    eigenvalues : the smallest of the neighbour graph's normalised Laplacian, ascending
-    n_clusters : the number asked for, or else the one before the largest eigengap
-    clusters : each sample's cluster
-    embedding : `(samples, eigenvalues)`, in rows of unit length
+    eigenvalues : ndarray of shape (n_eigenvalues,)
+        The smallest eigenvalues of the neighbour graph's normalised Laplacian, ascending.
+    n_clusters : int
+        The number that was asked for, or else the one before the largest eigengap.
+    clusters : ndarray of shape (n_samples,)
+        Each sample's cluster.
+    embedding : ndarray of shape (n_samples, n_eigenvalues)
+        The spectral embedding, in rows of unit length.
     """
 
     eigenvalues: np.ndarray
@@ -33,10 +39,11 @@ class Spray:
 
     @property
     def separability(self) -> float:
-        """Fisher's trace(inv(within) between), averaged over 2 to 10 clusters.
+        """How clearly the samples fall into clusters; NaN for fewer than 20 samples.
 
-        This is our variant: the papers do not say how their ratio becomes a number. It is scaled
-        so that classes of different sizes compare, and is NaN below 20 samples.
+        This is Fisher's trace(inv(within) between), averaged over 2 to 10 clusters and scaled so
+        that classes of different sizes compare. It is our variant, since the papers do not say
+        how their ratio becomes a number.
         """
         ratios = []
         for count in range(2, min(_MOST_CLUSTERS, len(self.embedding) // 10) + 1):
@@ -52,7 +59,37 @@ class Spray:
 def spray(
     attributions: Any, n_clusters: int | None = None, n_neighbors: int = 10, random_state: int = 0
 ) -> Spray:
-    """Cluster one class's attributions: concept vectors or heatmaps, one for each sample."""
+    """Cluster one class's attributions by Spectral Relevance Analysis (SpRAy).
+
+    Parameters
+    ----------
+    attributions : array-like of shape (n_samples, ...)
+        A concept vector or a heatmap for each of 4 to 10,000 samples.
+    n_clusters : int or None, default=None
+        The number of clusters. None takes the one before the largest eigengap.
+    n_neighbors : int, default=10
+        The number of nearest neighbours that each sample is joined to.
+    random_state : int, default=0
+        Seeds k-means on the spectral embedding.
+
+    Returns
+    -------
+    Spray
+        Its `clusters` has the shape (n_samples,). It also holds `n_clusters`, `eigenvalues`,
+        `embedding` and `separability`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pcx import spray
+    >>> noise = np.random.default_rng(0).random((24, 2))
+    >>> attributions = np.repeat([[9, 1], [1, 9]], 12, axis=0) + noise
+    >>> result = spray(attributions)
+    >>> result.n_clusters
+    2
+    >>> np.bincount(result.clusters).tolist()
+    [12, 12]
+    """
     values = np.asarray(attributions, dtype=np.float64)
     if not 4 <= len(values) <= MAX_SAMPLES:
         raise DataError(f"SpRAy takes 4 to {MAX_SAMPLES:,} samples, not {len(values):,}.")
@@ -63,7 +100,6 @@ def spray(
     eigenvalues, vectors = linalg.eigh(laplacian, subset_by_index=(0, count - 1))
     n_clusters = n_clusters or int(np.diff(eigenvalues).argmax()) + 1
     # Only the first eigenvectors describe the clusters; later ones describe their insides.
-    fitted = KMeans(n_clusters, n_init=4, random_state=random_state).fit(
-        normalize(vectors[:, :n_clusters])
-    )
+    points = normalize(vectors[:, :n_clusters])
+    fitted = KMeans(n_clusters, n_init=4, random_state=random_state).fit(points)
     return Spray(eigenvalues, n_clusters, fitted.labels_, normalize(vectors))

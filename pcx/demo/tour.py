@@ -9,10 +9,11 @@ from pcx.estimator import PCX
 
 
 def run_demo(folder: Path) -> None:
+    """Train a network with a planted shortcut, explain it, and write the results to `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     images, labels = fashion.load("train")
-    images, marked = fashion.watermarked(images, labels)
-    print(f"1. Training on {len(images):,} images; {len(marked)} shirts carry a watermark.")
+    images, watermarked = fashion.watermarked(images, labels)
+    print(f"1. Training on {len(images):,} images; {len(watermarked)} shirts carry a watermark.")
     model = fashion.train(images, labels)
     torch.save(model.state_dict(), folder / "weights.pt")
 

@@ -1,6 +1,7 @@
 """What an OOD benchmark has measured."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,35 +19,64 @@ MEAN = "mean"
 
 
 class Scores(NamedTuple):
+    """One detector's outlier scores, for the test set and for each OOD set by name."""
+
     test: np.ndarray
     ood: dict[str, np.ndarray]
 
 
 class OODResults:
-    """
+    """The scores and metrics that `ood_benchmark` returns.
+
+    Parameters
+    ----------
+    scores : dict of (str, str) to Scores
+        For each model and detector, the outlier scores of the test set and of each OOD set.
+    resamples : int, default=500
+        The number of bootstrap resamples. With 0, the intervals are NaN.
+
     Attributes
     ----------
-    scores : by (model, detector), the scores of the test set and of each OOD set
-    table : a row for each `model`, `detector` and `ood_set` (and their "mean"), with the metrics
-        of `ood_metrics`, each with its 95 % bootstrap interval in `..._low` and `..._high`
+    scores : dict of (str, str) to Scores
+        The scores as given.
+    table : DataFrame
+        A row for each `model`, `detector` and `ood_set`, and for the "mean" of the OOD sets. It
+        has the metrics of `ood_metrics`, each with its 95 % interval in `..._low` and `..._high`.
     """
 
     def __init__(self, scores: dict[tuple[str, str], Scores], resamples: int = 500) -> None:
-        self.scores, rows = scores, []
-        for (model, detector), own in scores.items():
-            values = resampled(own.test, list(own.ood.values()), resamples)
-            for name, draws in zip([*own.ood, MEAN], [*values, values.mean(0)], strict=True):
-                row: dict[str, Any] = {"model": model, "detector": detector, "ood_set": name}
+        self.scores = scores
+        rows = []
+        for (model, detector), (test, ood) in scores.items():
+            values = resampled(test, list(ood.values()), resamples)
+            for name, draws in zip([*ood, MEAN], [*values, values.mean(0)], strict=True):
+                row: dict[str, str | float] = {
+                    "model": model,
+                    "detector": detector,
+                    "ood_set": name,
+                }
                 for metric, column in zip(METRICS, draws.T, strict=True):
-                    low, high = (
-                        np.percentile(column[1:], [2.5, 97.5]) if resamples else [np.nan] * 2
-                    )
+                    low = high = np.nan
+                    if resamples:
+                        low, high = np.percentile(column[1:], [2.5, 97.5])
                     row |= {metric: column[0], f"{metric}_low": low, f"{metric}_high": high}
                 rows.append(row)
         self.table = pd.DataFrame(rows)
 
     def overview(self, metric: str = "auroc") -> pd.DataFrame:
-        """One metric, with a row for each model and detector and a column for each OOD set."""
+        """Tabulate one metric for all detectors and OOD sets.
+
+        Parameters
+        ----------
+        metric : str, default="auroc"
+            One of the metrics of `ood_metrics`.
+
+        Returns
+        -------
+        DataFrame
+            A row for each model and detector. It has a column for each OOD set, one for their
+            mean, and one for the mean's 95 % interval.
+        """
         if metric not in METRICS:
             raise PCXError(f"metric must be one of {', '.join(METRICS)}, not {metric!r}.")
         keys = ["model", "detector"]
@@ -56,45 +86,117 @@ class OODResults:
         return wide.assign(**{"95% interval": low + " to " + high}).reset_index()
 
     def to_csv(self, path: str | Path) -> None:
+        """Write `table`, with all metrics and intervals, as a CSV file.
+
+        Parameters
+        ----------
+        path : str or Path
+            The file to write.
+        """
         write_csv(self.table, path)
 
     def to_markdown(self, metric: str = "auroc") -> str:
+        """Format the `overview` of one metric as Markdown.
+
+        Parameters
+        ----------
+        metric : str, default="auroc"
+            One of the metrics of `ood_metrics`.
+
+        Returns
+        -------
+        str
+            The table, rounded to two decimals.
+        """
         return as_markdown(self.overview(metric))
 
     def to_latex(self, metric: str = "auroc") -> str:
+        """Format the `overview` of one metric as LaTeX.
+
+        Parameters
+        ----------
+        metric : str, default="auroc"
+            One of the metrics of `ood_metrics`.
+
+        Returns
+        -------
+        str
+            The table, rounded to two decimals.
+        """
         return as_latex(self.overview(metric))
 
     def plot_roc(self, ood_set: str, model: str | None = None, ax: "Axes | None" = None) -> "Axes":
-        """Every detector's ROC curve for one OOD set; by default for the first model."""
+        """Draw every detector's ROC curve for one OOD set.
+
+        Parameters
+        ----------
+        ood_set : str
+            The name of the OOD set.
+        model : str or None, default=None
+            The name of the model; by default the first.
+        ax : Axes or None, default=None
+            The axes to draw in; by default those of a new figure.
+
+        Returns
+        -------
+        Axes
+            The axes with the curves.
+        """
         from pcx.views.scores import plot_roc
 
-        own = self._of_model(model)
-        pairs = {name: (s.test, _pick(s.ood, ood_set, "OOD set")) for name, s in own.items()}
+        pairs = {
+            detector: (scores.test, _pick(scores.ood, ood_set, "OOD set"))
+            for detector, scores in self._of_model(model).items()
+        }
         return plot_roc(ood_set, pairs, ax)
 
     def plot_scores(
         self, detector: str = "pcx", model: str | None = None, ax: "Axes | None" = None
     ) -> "Axes":
-        """Histograms of one detector's scores."""
+        """Draw histograms of one detector's scores, for the test set and each OOD set.
+
+        Parameters
+        ----------
+        detector : str, default="pcx"
+            The name of the detector.
+        model : str or None, default=None
+            The name of the model; by default the first.
+        ax : Axes or None, default=None
+            The axes to draw in; by default those of a new figure.
+
+        Returns
+        -------
+        Axes
+            The axes with the histograms.
+        """
         from pcx.views.scores import plot_histograms
 
-        own = _pick(self._of_model(model), detector, "detector")
-        return plot_histograms(detector, own.test, own.ood, ax)
+        scores = _pick(self._of_model(model), detector, "detector")
+        return plot_histograms(detector, scores.test, scores.ood, ax)
 
     def save_plots(self, folder: str | Path) -> None:
-        """For each model, the ROC curves of every OOD set and the histograms of every detector."""
+        """Save each model's ROC curves for every OOD set, and histograms for every detector.
+
+        Parameters
+        ----------
+        folder : str or Path
+            The folder for the PNG files. It is made if necessary.
+        """
         from matplotlib.figure import Figure
+
+        def save(kind: str, draw: Callable[..., "Axes"], name: str, model: str) -> None:
+            figure = Figure((6.0, 3.8), layout="constrained")
+            draw(name, model, figure.add_subplot())
+            file = re.sub(r"[^\w.-]", "_", f"{model}-{kind}-{name}.png")
+            figure.savefig(Path(folder, file), dpi=150)
 
         Path(folder).mkdir(parents=True, exist_ok=True)
         for model in self.table["model"].unique():
-            own = self._of_model(model)
-            jobs: Any = [("roc", self.plot_roc, name) for name in next(iter(own.values())).ood]
-            for kind, draw, name in jobs + [("scores", self.plot_scores, name) for name in own]:
-                figure = Figure((6.0, 3.8), layout="constrained")
-                draw(name, model, figure.add_subplot())
-                figure.savefig(
-                    Path(folder, re.sub(r"[^\w.-]", "_", f"{model}-{kind}-{name}.png")), dpi=150
-                )
+            by_detector = self._of_model(model)
+            for ood_set in next(iter(by_detector.values())).ood:
+                save("roc", self.plot_roc, ood_set, model)
+            for detector in by_detector:
+                save("scores", self.plot_scores, detector, model)
 
     def _of_model(self, model: str | None) -> dict[str, Scores]:
         nested: dict[str, dict[str, Scores]] = {}

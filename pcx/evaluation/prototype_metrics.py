@@ -19,19 +19,25 @@ def fit_mixture(vectors: np.ndarray, count: int, seed: int) -> PrototypeMixture:
 
 
 def sparseness(means: np.ndarray) -> float:
-    """One minus the cosine between a prototype's absolute values and a vector of ones."""
+    """Compute one minus the cosine between a prototype's absolute values and a vector of ones."""
     return float(100 * (1 - np.abs(normalize(means)).sum(1) / np.sqrt(means.shape[1])).mean())
 
 
 def stability(vectors: np.ndarray, count: int, seed: int) -> float:
-    """The cosine of matched prototypes between different tenths of a class; NaN if too few."""
+    """Compute the cosine of matched prototypes between different tenths of a class.
+
+    It is NaN if the class has too few samples.
+    """
     if len(vectors) < _PARTS * count:
         return np.nan
     parts = np.array_split(np.random.default_rng(seed).permutation(vectors), _PARTS)
     means = np.vstack([fit_mixture(part, count, seed).means_ for part in parts])
     cosines = cosine_similarity(means).reshape(_PARTS, count, _PARTS, count)
-    blocks = (cosines[u, :, v] for u, v in combinations(range(_PARTS), 2))
-    return float(100 * np.mean([b[linear_sum_assignment(b, maximize=True)].mean() for b in blocks]))
+    matched = []
+    for first, second in combinations(range(_PARTS), 2):
+        block = cosines[first, :, second]
+        matched.append(block[linear_sum_assignment(block, maximize=True)].mean())
+    return float(100 * np.mean(matched))
 
 
 def coverage_and_outliers(
@@ -47,7 +53,8 @@ def coverage_and_outliers(
     mixture = fit_mixture(vectors[fitting], len(known), seed)
     densities = mixture.measure(vectors[scoring])[1]
     counts = np.zeros((len(known), len(known)))
-    np.add.at(counts, (densities.argmax(1), np.searchsorted(np.sort(known), labels[scoring])), 1)
+    classes = np.searchsorted(np.sort(known), labels[scoring])
+    np.add.at(counts, (densities.argmax(1), classes), 1)
     overlap = counts / np.sqrt(np.outer(counts.sum(1), counts.sum(0))).clip(1)
     coverage = 100 * counts[linear_sum_assignment(overlap, maximize=True)].sum() / len(scoring)
     if not len(foreign):

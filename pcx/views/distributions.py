@@ -33,18 +33,11 @@ def plot_map(
 ) -> Axes:
     ax = style.axes_or_new(ax, (5.6, 3.6))
     for group, label in enumerate(group_names):
-        colour, marker = style.COLOURS[group % 8], _MARKERS[(group + group // 8) % 8]
+        colour = style.COLOURS[group % 8]
+        marker = _MARKERS[(group + group // 8) % 8]  # a colour that returns gets another marker
         x, y = points[groups == group].T
-        ax.scatter(
-            x,
-            y,
-            14,
-            colour,
-            marker=marker,
-            alpha=0.75,
-            lw=0,
-            label=style.plain(style.wrap(label, 28)),
-        )
+        text = style.plain(style.wrap(label, 28))
+        ax.scatter(x, y, s=14, c=colour, marker=marker, alpha=0.75, lw=0, label=text)
     if marked is not None:
         ax.scatter(marked[0], marked[1], 220, "white", marker="*", ec="black", label="this input")
     style.legend_beside(ax)

@@ -31,9 +31,8 @@ def plot_explanation(
     widths = [1.7, tiles[0], 0.12, *tiles]
     labels = [f"{row.name}\n{row.usage}" for row in rows]
     left = style.label_room([*labels, "under-used"])
-    lines = "\n".join(
-        style.wrap(line, int(13.2 * (style.TILE * sum(widths) + left))) for line in text
-    )
+    characters = int(13.2 * (style.TILE * sum(widths) + left))  # 13.2 fit in an inch
+    lines = "\n".join(style.wrap(line, characters) for line in text)
     top = 0.55 + 0.18 * (lines.count("\n") + 1)
     figure, spec = style.grid(widths, [1.0, 0.25, *[1.0] * len(rows)], (left, top))
     figure.text(0.015, 1 - 0.12 / figure.get_figheight(), style.plain(lines), va="top", fontsize=10)
@@ -61,9 +60,8 @@ def plot_explanation(
 
 
 def _draw_bars(ax: Axes, row: ConceptRow, low: float, high: float) -> None:
-    colour = {"over-used": style.RED, "under-used": style.ORANGE, "opposing": style.BLUE}.get(
-        row.usage, style.COLOURS[2]
-    )
+    colours = {"over-used": style.RED, "under-used": style.ORANGE, "opposing": style.BLUE}
+    colour = colours.get(row.usage, style.COLOURS[2])
     ax.barh([1, 0], [row.here, row.usually], 0.3, color=[colour, style.GREY])
     ax.plot([0, 0], [-0.25, 0.2], [0, 0], [0.75, 1.2], color="black", linewidth=0.6)
     span = (high - low) or 1

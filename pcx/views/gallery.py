@@ -12,7 +12,7 @@ Rows = Mapping[str, Sequence[np.ndarray]]
 
 
 def plot_gallery(title: str, rows: Rows) -> Figure:
-    """One labelled row of pictures for each entry."""
+    """Draw a labelled row of pictures for each entry of `rows`."""
     widths = style.tile_widths(rows.values(), 3)
     figure, spec = style.grid(widths, [1.0] * len(rows), (style.label_room(rows), 0.45))
     for row, (label, pictures) in enumerate(rows.items()):
@@ -24,10 +24,10 @@ def plot_gallery(title: str, rows: Rows) -> Figure:
 def plot_matrix(
     title: str, concepts: Rows, prototypes: Mapping[str, np.ndarray], values: np.ndarray
 ) -> Figure:
-    """Concepts in rows with their reference samples, prototypes in columns, and their shares."""
+    """Draw each concept's share in each prototype, with the concept's reference samples."""
     widths = style.tile_widths(concepts.values(), 1)
     first = len(widths) + 1
-    widths = [*widths, 0.12, *widths[:1] * len(prototypes)]
+    widths = [*widths, 0.12, *[widths[0]] * len(prototypes)]
     names = [style.wrap(name, 14) for name in prototypes]
     top = 0.55 + 0.15 * max(name.count("\n") + 1 for name in names)
     figure, spec = style.grid(

@@ -11,7 +11,7 @@ from pcx.support.files import replacing
 
 
 def page_path(path: Path) -> Path:
-    """The page for a file or folder name. Its folder is made."""
+    """Return the path of the page for a file or folder name, and make its folder."""
     if path.suffix.lower() not in (".html", ".htm"):
         if path.suffix and not path.is_dir():
             raise StoreError(f"A report is an .html file or a folder, not {path}.")
@@ -23,9 +23,12 @@ def page_path(path: Path) -> Path:
 @cache
 def _templates() -> Environment:
     templates = Environment(
-        loader=PackageLoader("pcx.views"), autoescape=True, undefined=StrictUndefined,
-        trim_blocks=True, lstrip_blocks=True,
-    )  # fmt: skip
+        loader=PackageLoader("pcx.views"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     templates.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
     return templates
 

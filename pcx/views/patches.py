@@ -17,7 +17,7 @@ _STEP = 1.35  # inches
 
 
 def marked(picture: np.ndarray, heat: np.ndarray, view: str) -> np.ndarray:
-    """`heat` lies in 0 to 1. The box and the crop enclose its top 5 %."""
+    """Show where a heatmap from 0 to 1 lies in a picture. Box and crop enclose its top 5 %."""
     if view not in VIEWS:
         raise PCXError(f"view must be one of {', '.join(VIEWS)}, not {view!r}.")
     if view == "heatmap":
@@ -25,7 +25,8 @@ def marked(picture: np.ndarray, heat: np.ndarray, view: str) -> np.ndarray:
     rows, columns = top_box(heat)
     if view == "crop":
         return picture[rows, columns]
-    line, boxed = max(1, round(len(picture) / 75)), picture.copy()
+    line = max(1, round(len(picture) / 75))
+    boxed = picture.copy()
     inner = np.s_[rows.start + line : rows.stop - line, columns.start + line : columns.stop - line]
     boxed[rows, columns] = 1.0, 0.85, 0.0
     boxed[inner] = picture[inner]
@@ -38,9 +39,10 @@ class Column(NamedTuple):
 
 
 def plot_columns(title: str, rows: Sequence[str], columns: Sequence[Column]) -> Figure:
-    """Pictures in labelled rows, with a caption below each column."""
+    """Draw pictures in labelled rows, with a caption below each column."""
     lines = max((column.caption.count("\n") + 1 for column in columns), default=1)
-    left, below = style.label_room(rows), 0.16 * lines + 0.1
+    left = style.label_room(rows)
+    below = 0.16 * lines + 0.1
     right = _STEP * max(len(columns), min(6, len(title) // 12), 4)
     figure = plt.figure(figsize=(left + right, 0.45 + _STEP * len(rows) + below))
     ax = figure.add_axes((0, 0, 1, 1))  # in inches. An axes for each picture takes thrice as long

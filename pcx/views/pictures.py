@@ -16,20 +16,23 @@ def picture_uri(picture: np.ndarray, heatmap: np.ndarray | None = None) -> str:
     if picture.ndim == 2:  # a signal
         figure = Figure((1.6, 1.6))
         ax = figure.add_axes((0, 0, 1, 1))
-        style.draw_sample(ax, picture) if heatmap is None else style.draw_heatmap(
-            ax, picture, heatmap
-        )
+        if heatmap is None:
+            style.draw_sample(ax, picture)
+        else:
+            style.draw_heatmap(ax, picture, heatmap)
         return figure_uri(figure, 100)
     pixels = picture if heatmap is None else style.overlay(picture, heatmap)
-    image, file = Image.fromarray((pixels * 255).round().astype(np.uint8)), io.BytesIO()
+    image = Image.fromarray((pixels * 255).round().astype(np.uint8))
     image.thumbnail((_SIDE, _SIDE))
     kind = "png" if max(picture.shape) <= 48 else "jpeg"
+    file = io.BytesIO()
     image.save(file, kind, quality=82)
     return _uri(kind, file)
 
 
 def figure_uri(figure: Figure, dpi: int) -> str:
-    figure.savefig(file := io.BytesIO(), format="png", dpi=dpi)
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=dpi)
     return _uri("png", file)
 
 

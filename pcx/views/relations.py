@@ -23,14 +23,17 @@ def plot_similarity(cosines: pd.DataFrame, ax: Axes | None) -> Axes:
 
 
 def plot_hierarchy(name: str, groups: pd.DataFrame, flows: pd.DataFrame, ax: Axes | None) -> Axes:
-    """A bar for each prototype of each level, and bands for the samples between them."""
+    """Draw a bar for each prototype of each level, and bands for the samples between them."""
     ax = style.axes_or_new(ax, (6.4, 3.6))
-    starts, half, gap = {}, 0.14, 0.02 * len(groups)
+    half_width = 0.14
+    gap = 0.02 * len(groups)
+    starts = {}
     for level in groups:
         sizes = groups[level].value_counts().sort_index()
-        for group, start in (sizes.cumsum() - sizes + gap * (sizes.index - level / 2)).items():
+        positions = sizes.cumsum() - sizes + gap * (sizes.index - level / 2)
+        for group, start in positions.items():
             starts[level, group] = start
-            ax.bar(level, sizes[group], 2 * half, start, color=style.COLOURS[group % 8])
+            ax.bar(level, sizes[group], 2 * half_width, start, color=style.COLOURS[group % 8])
             if sizes[group] > 0.05 * len(groups):
                 ax.text(
                     level,
@@ -41,11 +44,12 @@ def plot_hierarchy(name: str, groups: pd.DataFrame, flows: pd.DataFrame, ax: Axe
                     fontsize=8,
                     color="white",
                 )
-    leaving, arriving, steps = dict(starts), dict(starts), np.linspace(0, 1, 30)
+    leaving, arriving = dict(starts), dict(starts)
+    steps = np.linspace(0, 1, 30)
     for level, source, target, samples in flows.itertuples(index=False):
         left, right = leaving[level, source], arriving[level + 1, target]
         low = left + (right - left) * expit(12 * steps - 6)
-        x = level + half + steps * (1 - 2 * half)
+        x = level + half_width + steps * (1 - 2 * half_width)
         ax.fill_between(
             x, low, low + samples, color=style.COLOURS[source % 8], alpha=0.25, linewidth=0
         )

@@ -60,16 +60,18 @@ def plot_histograms(
 
 
 def plot_parts(coverage: pd.DataFrame, ax: Axes | None) -> Axes:
-    """A row for each part, and in it a mark for each method."""
+    """Draw a row for each part, and in it a marker for each method."""
     parts = coverage.mean().sort_values().index
     ax = style.axes_or_new(ax, (7.0, 1.2 + 0.28 * len(parts)))
     for number, (name, row) in enumerate(coverage[parts].iterrows()):
-        look = {
-            "marker": "osD^vP*Xh"[number % 9],
-            "color": style.COLOURS[number % 8],
-            "alpha": 0.85,
-        }
-        ax.scatter(100 * row, range(len(parts)), label=style.plain(name), **look)  # type: ignore[arg-type]
+        ax.scatter(
+            100 * row,
+            range(len(parts)),
+            label=style.plain(name),
+            marker="osD^vP*Xh"[number % 9],
+            color=style.COLOURS[number % 8],
+            alpha=0.85,
+        )
     ax.set_yticks(range(len(parts)), map(style.plain, parts))
     ax.set(xlabel="Intersection over union (%)", xlim=(0, None), title="Coverage of parts")
     ax.grid(axis="y", color="#e6e6e6")
@@ -79,7 +81,7 @@ def plot_parts(coverage: pd.DataFrame, ax: Axes | None) -> Axes:
 
 
 def plot_bars(table: pd.DataFrame) -> Figure:
-    """A panel for each column, and in it a bar for each row."""
+    """Draw a panel for each column, and in it a bar for each row."""
     size = (1.4 + 2.1 * table.shape[1], 0.9 + 0.35 * len(table))
     figure, axes = plt.subplots(1, table.shape[1], figsize=size, sharey=True, layout="constrained")
     colours = [style.GREY] + [style.BLUE] * (len(table) - 1)

@@ -15,14 +15,17 @@ from pcx.data.display import smooth
 
 # The palette of Okabe and Ito.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000"]
-BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], COLOURS[5], "#8a8a8a"
+BLUE = COLOURS[0]
+ORANGE = COLOURS[1]
+RED = COLOURS[5]
+GREY = "#8a8a8a"
 DIVERGING = "RdBu_r"
 TILE = 1.05  # inches
 LABEL_WIDTH = 22  # characters
 
 
 def plain(text: str) -> str:
-    """Users' text stays text: dollar signs would start a formula."""
+    """Escape dollar signs in users' text, since they would start a formula."""
     return text.replace("$", r"\$")
 
 
@@ -38,13 +41,13 @@ def wrap(text: str, width: int) -> str:
 
 
 def label_room(labels: Iterable[str]) -> float:
-    """The inches that `label_row` needs."""
+    """Estimate the width in inches that `label_row` needs for these labels."""
     lines = (line for label in labels for line in wrap(label, LABEL_WIDTH).splitlines())
     return 0.3 + 0.075 * max(map(len, lines), default=0)
 
 
 def tile_widths(rows: Iterable[Sequence[np.ndarray]], least: int) -> list[float]:
-    """A width for each picture of the longest row. Signals get wider tiles than images."""
+    """Give a width for each picture of the longest row. Signals get wider tiles than images."""
     rows = list(rows)
     is_signal = any(picture.ndim == 2 for row in rows for picture in row)
     return [1.6 if is_signal else 1.0] * max([least, *map(len, rows)])
@@ -53,14 +56,27 @@ def tile_widths(rows: Iterable[Sequence[np.ndarray]], least: int) -> list[float]
 def grid(
     widths: list[float], heights: list[float], extra: tuple[float, float]
 ) -> tuple[Figure, Any]:
-    """Cells measured in tiles. `extra` is the room in inches on the left and at the top."""
-    size = (TILE * sum(widths) + extra[0] + 0.08, TILE * sum(heights) + extra[1] + 0.08)
-    figure = plt.figure(figsize=size)
+    """Make a figure with a grid of cells, whose sizes are given in tiles.
+
+    `extra` is the room in inches on the left and at the top.
+    """
+    left, top = extra
+    margin = 0.08
+    width = TILE * sum(widths) + left + margin
+    height = TILE * sum(heights) + top + margin
+    figure = plt.figure(figsize=(width, height))
     spec = figure.add_gridspec(
-        len(heights), len(widths), width_ratios=widths, height_ratios=heights,
-        wspace=0.05, hspace=0.05, left=extra[0] / size[0], right=1 - 0.08 / size[0],
-        top=1 - extra[1] / size[1], bottom=0.08 / size[1],
-    )  # fmt: skip
+        len(heights),
+        len(widths),
+        width_ratios=widths,
+        height_ratios=heights,
+        wspace=0.05,
+        hspace=0.05,
+        left=left / width,
+        right=1 - margin / width,
+        top=1 - top / height,
+        bottom=margin / height,
+    )
     return figure, spec
 
 
@@ -71,7 +87,7 @@ def bare(ax: Axes) -> Axes:
 
 
 def draw_sample(ax: Axes, picture: np.ndarray) -> None:
-    """An image `(height, width, 3)`, or a signal `(channels, time)` as lines."""
+    """Draw an image `(height, width, 3)`, or a signal `(channels, time)` as lines."""
     if picture.ndim == 3:
         ax.imshow(picture, interpolation="nearest" if len(picture) < 64 else "antialiased")
     else:
@@ -81,7 +97,7 @@ def draw_sample(ax: Axes, picture: np.ndarray) -> None:
 
 
 def draw_at(ax: Axes, picture: np.ndarray, x: float, y: float, side: float) -> None:
-    """An image, centred on a point of shared axes and fitted into a square."""
+    """Draw an image, centred on a point of shared axes and fitted into a square."""
     up, across = (side / 2 * length / max(picture.shape[:2]) for length in picture.shape[:2])
     pixels = (255 * picture).round().astype(np.uint8)
     smoothing = "nearest" if len(picture) < 64 else "bilinear"
@@ -91,7 +107,7 @@ def draw_at(ax: Axes, picture: np.ndarray, x: float, y: float, side: float) -> N
 def draw_row(
     figure: Figure, spec: Any, row: int, column: int, pictures: Sequence[np.ndarray]
 ) -> Axes:
-    """Pictures side by side from one cell on. Returns the first one's axes."""
+    """Draw pictures side by side from one cell on, and return the first one's axes."""
     axes = [bare(figure.add_subplot(spec[row, column + i])) for i in range(len(pictures) or 1)]
     for ax, picture in zip(axes, pictures, strict=False):
         draw_sample(ax, picture)
@@ -101,13 +117,13 @@ def draw_row(
 
 
 def _heat_colours(heatmap: np.ndarray) -> np.ndarray:
-    """Red for and blue against the class, centred on zero."""
+    """Colour relevance red where it speaks for the class, and blue where against it."""
     heatmap = smooth(heatmap, 1 / 64)
     return colormaps[DIVERGING](0.5 + 0.45 * heatmap / (np.abs(heatmap).max() or 1))[..., :3]
 
 
 def overlay(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
-    """The heatmap over a faint copy of the image."""
+    """Lay the heatmap over a faint copy of the image."""
     return _heat_colours(heatmap) * (0.72 + 0.28 * image.mean(2, keepdims=True))
 
 

@@ -94,13 +94,13 @@ def test_a_learned_watermark_is_found_marked_and_reported(train, test, tmp_path)
     assert shift["prototype"] in finding["prototypes"]
 
 
-def test_places_equal_a_naive_leave_one_out():
+def test_projections_equal_a_naive_leave_one_out():
     points = np.random.default_rng(0).normal(size=(12, 5))
     points, mask, expected = points - points.mean(0), np.arange(12) < 4, []
     for i, point in enumerate(points):
         others = np.arange(12) != i
         expected.append(point @ (points[mask & others].mean(0) - points[~mask & others].mean(0)))
-    np.testing.assert_allclose(groups._places(points, (points**2).sum(1), mask), expected)
+    np.testing.assert_allclose(groups._project(points, (points**2).sum(1), mask), expected)
 
 
 def test_spray_finds_separate_clusters_and_scikit_learns_embedding():

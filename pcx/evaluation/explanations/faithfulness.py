@@ -26,6 +26,7 @@ PERTURBATIONS = (*_CHANGES, "distortion")
 
 
 def as_image(pixels: Tensor) -> Any:
+    """Turn pixels `(channels, height, width)` from 0 to 255 into a Pillow image."""
     if len(pixels) not in (1, 3):
         raise DataError(f"This needs grey or colour images, not {len(pixels)} channels.")
     return transforms.to_pil_image(pixels.byte())
@@ -34,46 +35,55 @@ def as_image(pixels: Tensor) -> Any:
 def _probes(
     explained: Explained, sample: int, units: int
 ) -> Iterator[tuple[Tensor, Callable[[Tensor], Tensor]]]:
-    """For a sample's first units: the map, and what share of the score other pixels keep."""
+    """Yield the maps of a sample's first units, each with `_share_kept` for its unit."""
     for place in range(min(units, explained.units.shape[1])):
-        unit, cell, score = (
-            part[sample, place].item()
-            for part in (explained.units, explained.cells, explained.scores)
-        )
+        unit = int(explained.units[sample, place])
+        cell = int(explained.cells[sample, place])
+        score = explained.scores[sample, place].item()
         if explained.weights[sample, place] > 0 and score > 0:
+            yield explained.maps[sample, place], partial(_share_kept, explained, unit, cell, score)
 
-            def kept(
-                pixels: Tensor, unit: Any = unit, cell: Any = cell, score: float = score
-            ) -> Tensor:
-                return (
-                    explained.method.scores_at(explained.display.to_inputs(pixels), unit, cell)
-                    / score
-                )
 
-            yield explained.maps[sample, place], kept
+def _share_kept(explained: Explained, unit: int, cell: int, score: float, pixels: Tensor) -> Tensor:
+    """Compute the share of a unit's `score` that is left in each of some changed images."""
+    inputs = explained.display.to_inputs(pixels)
+    return explained.method.scores_at(inputs, unit, cell) / score
 
 
 def perturbation(explained: Explained, units: int = 10) -> pd.DataFrame:
-    """The share of a unit's score that is lost when the image is changed where the map is.
+    """Measure how much of a unit's score is lost when the image is changed where its map is.
 
-    A row for each sample, as the mean of its first `units`. For the columns ending in `_dual`, the
-    image is changed everywhere else.
+    Parameters
+    ----------
+    explained : Explained
+        A batch of grey or colour images with their explanations.
+    units : int, default=10
+        The number of each sample's weightiest units to average over.
+
+    Returns
+    -------
+    DataFrame of shape (n_samples, 12)
+        The share that is lost to `brightness`, `contrast`, `saturation`, `hue`, `blur` and
+        `distortion`; higher is better. For the columns ending in `_dual`, the image is changed
+        everywhere else, and lower is better. A sample without active units has NaN.
     """
     columns = [*PERTURBATIONS, *(f"{name}_dual" for name in PERTURBATIONS)]
     table = np.full((len(explained.inputs), len(columns)), np.nan)
     for sample, pixels in enumerate(explained.display.to_pixels(explained.inputs)):
-        image, drops = as_image(pixels), []
+        image = as_image(pixels)
+        drops = []
         changed = [transforms.pil_to_tensor(change(image)).float() for change in _CHANGES.values()]
         for heat, kept in _probes(explained, sample, units):
             step = torch.stack([*changed, _distorted(pixels, heat)]) - pixels
-            drops.append(1 - kept((pixels + torch.cat([heat * step, (1 - heat) * step])).round_()))
+            perturbed = pixels + torch.cat([heat * step, (1 - heat) * step])
+            drops.append(1 - kept(perturbed.round_()))
         if drops:
             table[sample] = torch.stack(drops).mean(0)
     return pd.DataFrame(table, columns=columns)
 
 
 def _distorted(pixels: Tensor, heat: Tensor) -> Tensor:
-    """Rows and then columns shifted by a wave, with five periods over the map's box."""
+    """Shift rows and then columns by a wave that has five periods over the map's box."""
     side = max(part.stop - part.start for part in box_around(heat.numpy() > 0.3))
     for _ in range(2):
         height, width = pixels.shape[1:]
@@ -86,10 +96,24 @@ def _distorted(pixels: Tensor, heat: Tensor) -> Tensor:
 def deletion(
     explained: Explained, units: int = 10, most: float = 0.02, fill: Tensor | None = None
 ) -> np.ndarray:
-    """The mean share of a unit's score that is left as its map's top pixels go. Lower is better.
+    """Measure how much of a unit's score is left as the top pixels of its map are deleted.
 
-    In 20 steps, up to `most` of the image is filled with the input value `fill`; by default the
-    batch's mean colour.
+    Parameters
+    ----------
+    explained : Explained
+        A batch of images with their explanations.
+    units : int, default=10
+        The number of each sample's weightiest units to average over.
+    most : float, default=0.02
+        The share of the image that is deleted by the last of 20 steps.
+    fill : Tensor of shape (channels,), default=None
+        The input value that replaces deleted pixels; by default the batch's mean colour.
+
+    Returns
+    -------
+    ndarray of shape (n_samples,)
+        The area under the deletion curve, which starts at 1. Lower is better. A sample without
+        active units has NaN.
     """
     images = explained.display.to_pixels(explained.inputs)
     fill = explained.inputs.mean((0, 2, 3)) if fill is None else fill

@@ -11,11 +11,25 @@ Threshold = Literal["otsu", "mean", "quantile"] | float
 
 
 def pointing_game(maps: Any, masks: Any, kind: str = "energy", share: float = 0.1) -> np.ndarray:
-    """One score in 0 to 1 for each of `maps` `(samples, height, width)`, against its mask.
+    """Measure how much of each map points at the object.
 
-    "energy" is the share of the map's sum that lies in the mask, "mask" that of its top `share` of
-    pixels, and "peak" that of its highest pixels. A map that points nowhere scores 0. For "mask",
-    as in CaBRNet, so does one whose highest value fills more than `share` of it.
+    Parameters
+    ----------
+    maps : array-like of shape (n_samples, height, width)
+        The heatmaps. For "energy", they must not be negative.
+    masks : array-like of shape (n_samples, height, width)
+        The objects, with 0 outside them.
+    kind : {"energy", "mask", "peak"}, default="energy"
+        What should lie in the mask: the map's sum, its top `share` of pixels, or its highest
+        pixels.
+    share : float, default=0.1
+        For "mask", the share of pixels that count as the map's top.
+
+    Returns
+    -------
+    ndarray of shape (n_samples,)
+        The part that lies in the mask, from 0 to 1. A map that points nowhere scores 0. For
+        "mask", as in CaBRNet, so does one whose highest value fills more than `share` of it.
     """
     if kind not in ("energy", "mask", "peak"):
         raise PCXError(f"kind must be 'energy', 'mask' or 'peak', not {kind!r}.")
@@ -38,10 +52,24 @@ def pointing_game(maps: Any, masks: Any, kind: str = "energy", share: float = 0.
 def coverage(
     maps: Any, masks: Any, threshold: Threshold = "otsu", share: float = 0.1
 ) -> np.ndarray:
-    """The intersection over union of each mask with its map above a threshold.
+    """Measure how well each map, above a threshold, covers the object.
 
-    That is Otsu's, the map's "mean", the "quantile" that leaves `share` of the pixels, or a number
-    on the map's own range from 0 to 1.
+    Parameters
+    ----------
+    maps : array-like of shape (n_samples, height, width)
+        The heatmaps.
+    masks : array-like of shape (n_samples, height, width)
+        The objects, with 0 outside them.
+    threshold : {"otsu", "mean", "quantile"} or float, default="otsu"
+        Otsu's threshold, the map's mean, the quantile that leaves `share` of the pixels, or a
+        number from 0 (the map's lowest value) to below 1 (its highest).
+    share : float, default=0.1
+        For "quantile", the share of pixels to keep.
+
+    Returns
+    -------
+    ndarray of shape (n_samples,)
+        The intersection over union of the kept pixels and the mask, from 0 to 1.
     """
     values, inside = _flat(maps, masks)
     chosen = selected(values, threshold, share)
@@ -49,7 +77,7 @@ def coverage(
 
 
 def selected(values: np.ndarray, threshold: Threshold, share: float = 0.1) -> np.ndarray:
-    """Which of `values` `(samples, pixels)` lie above the threshold."""
+    """Return a mask of the `values` `(samples, pixels)` that lie above the threshold."""
     values = values - values.min(1, keepdims=True)
     values = _ratio(values, values.max(1, keepdims=True))
     if threshold == "otsu":
@@ -67,10 +95,12 @@ def selected(values: np.ndarray, threshold: Threshold, share: float = 0.1) -> np
 
 
 def _otsu(levels: np.ndarray) -> int:
-    """The level that splits the others with the most variance between the two sides."""
+    """Find the level that splits the others with the most variance between the two sides."""
     shares = np.bincount(levels, minlength=256) / len(levels)
-    below, sums = shares.cumsum()[:-1], (shares * np.arange(256)).cumsum()
-    return int(_ratio((sums[-1] * below - sums[:-1]) ** 2, below * (1 - below)).argmax())
+    below = shares.cumsum()[:-1]
+    sums = (shares * np.arange(256)).cumsum()
+    variances = _ratio((sums[-1] * below - sums[:-1]) ** 2, below * (1 - below))
+    return int(variances.argmax())
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -91,14 +121,16 @@ def _flat(maps: Any, masks: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _images(given: Any, name: str) -> np.ndarray:
+    if isinstance(given, Tensor):
+        given = given.detach().cpu().double()
     try:
-        values = np.asarray(
-            given.detach().cpu().double() if isinstance(given, Tensor) else given, float
-        )
+        values = np.asarray(given, float)
     except ValueError as error:
         raise DataError(f"The {name} must be numbers, and all of one size.") from error
-    values = values[:, 0] if values.ndim == 4 and values.shape[1] == 1 else values
-    values = values[None] if values.ndim == 2 else values
+    if values.ndim == 4 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2:
+        values = values[None]
     if values.ndim != 3:
         raise DataError(
             f"The {name} need the shape (samples, height, width), not {values.shape}. Sum any "

@@ -16,17 +16,29 @@ STAGES = ("top", "third", "two_thirds", "all")
 
 
 def randomisation(explained: Explained) -> pd.DataFrame:
-    """The rank correlation of each sample's first map with that of a randomised model.
+    """Compare each sample's first map with that of a model whose weights are drawn anew.
 
-    Weights are drawn anew from the output down: the `top` layer, a `third`, `two_thirds` and `all`
-    of the layers. Class, unit and cell stay. A map that stays the same explains nothing.
+    Layers are randomised from the output down. The class, the unit and its cell stay the same.
+
+    Parameters
+    ----------
+    explained : Explained
+        A batch of images with their explanations.
+
+    Returns
+    -------
+    DataFrame of shape (n_samples, 4)
+        The rank correlation of the two maps after randomising the `top` layer, a `third`,
+        `two_thirds` and `all` of the layers. Near 0 is best, since a map that stays the same
+        explains nothing. A sample without active units has NaN.
     """
-    method, x, table = explained.method, explained.inputs, {}
+    method = explained.method
+    x = explained.inputs
     before = _standard_ranks(explained.maps[:, 0])
-    for name, other in zip(
-        STAGES, method.made("randomised", lambda: _cascade(method, x)), strict=True
-    ):
-        after = other.maps(x, other.respond(x), explained.targets(1))[:, 0].cpu()
+    cascade = method.made("randomised", lambda: _cascade(method, x))
+    table = {}
+    for name, randomised in zip(STAGES, cascade, strict=True):
+        after = randomised.maps(x, randomised.respond(x), explained.targets(1))[:, 0].cpu()
         table[name] = (before * _standard_ranks(after)).sum(1)
     frame = pd.DataFrame(table)
     frame[(explained.weights[:, 0] <= 0).numpy()] = np.nan
@@ -40,6 +52,7 @@ def _standard_ranks(maps: Tensor) -> np.ndarray:
 
 
 def _cascade(method: Method, x: Tensor) -> list[Method]:
+    """Return the method on a randomised copy of its model, for each of the `STAGES`."""
     model = unwrap(method.model)
     running = {site.module: place for place, site in enumerate(method.engine(x)[0].layers.all)}
     running["similarity"] = len(running)
@@ -50,14 +63,15 @@ def _cascade(method: Method, x: Tensor) -> list[Method]:
         names = [name for name in names if not name.startswith("head.")]
     names.sort(key=lambda name: -running.get(name.rpartition(".")[0], -1))
     stages = []
-    for count in (1, *(max(1, round(len(names) * third / 3)) for third in (1, 2, 3))):
-        changed, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    thirds = [max(1, round(len(names) * third / 3)) for third in (1, 2, 3)]
+    for count in (1, *thirds):
+        changed = copy.deepcopy(model)
+        generator = torch.Generator().manual_seed(0)
         for name in names[:count]:
             weight = changed.get_parameter(name).detach()
             centre = weight.mean() if name == "similarity.prototypes" else 0
             spread = (weight - centre).square().mean().sqrt()
-            weight.copy_(
-                centre + spread * torch.randn(weight.shape, generator=generator).to(weight)
-            )
+            noise = torch.randn(weight.shape, generator=generator).to(weight)
+            weight.copy_(centre + spread * noise)
         stages.append(method.on(changed))
     return stages
