@@ -3,38 +3,99 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pcx.errors import DataError, MismatchError, ModelError, NotFittedError, PCXError, StoreError, UnsupportedOperationError
+from pcx.errors import (
+    DataError,
+    MismatchError,
+    ModelError,
+    NotFittedError,
+    PCXError,
+    StoreError,
+    UnsupportedOperationError,
+)
 
 if TYPE_CHECKING:
     from pcx.audit.findings import Audit
-    from pcx.model.crp import CRP
-    from pcx.prototypes.class_prototypes import ClassPrototypes
-    from pcx.relevance.bases import ConceptBasis
-    from pcx.model.concept_model import ConceptModel
-    from pcx.relevance.bases import Directions
-    from pcx.concepts.explain import Explanation
-    from pcx.estimator import PCX
-    from pcx.results import Prediction
-    from pcx.data.preprocessing import Preprocessing
-    from pcx.prototypes.mixture import PrototypeMixture
-    from pcx.store.reader import RelevanceStore
-    from pcx.data.rows import Rows
-    from pcx.prototypes.scores.protocol import Score
-    from pcx.data.layouts import Split
-    from pcx.model.tasks import Targets
-    from pcx.model.tasks import Task
-    from pcx.model.check import check
     from pcx.concepts.crp_files import export_crp
-    from pcx.extraction.extract import extract
-    from pcx.model.loading import load_model
-    from pcx.relevance.operations import register_rule
+    from pcx.concepts.explain import Explanation
     from pcx.concepts.spray import spray
+    from pcx.data.layouts import Split
+    from pcx.data.preprocessing import Preprocessing
+    from pcx.data.rows import Rows
+    from pcx.estimator import PCX
+    from pcx.extraction.extract import extract
+    from pcx.model.check import check
+    from pcx.model.concept_model import ConceptModel
+    from pcx.model.crp import CRP
+    from pcx.model.loading import load_model
+    from pcx.model.tasks import Targets, Task
+    from pcx.prototypes.class_prototypes import ClassPrototypes
+    from pcx.prototypes.mixture import PrototypeMixture
+    from pcx.prototypes.scores.protocol import Score
+    from pcx.relevance.bases import ConceptBasis, Directions
+    from pcx.relevance.operations import register_rule
+    from pcx.results import Prediction
+    from pcx.store.reader import RelevanceStore
 
 __version__ = "0.3.0"
-__all__ = ["Audit","CRP","ClassPrototypes","ConceptBasis","ConceptModel","Directions","Explanation","PCX","Prediction","Preprocessing","PrototypeMixture","RelevanceStore","Rows","Score","Split","Targets","Task","check","export_crp","extract","load_model","register_rule","spray","DataError","MismatchError","ModelError","NotFittedError","PCXError","StoreError","UnsupportedOperationError",]
+__all__ = [
+    "CRP",
+    "PCX",
+    "Audit",
+    "ClassPrototypes",
+    "ConceptBasis",
+    "ConceptModel",
+    "DataError",
+    "Directions",
+    "Explanation",
+    "MismatchError",
+    "ModelError",
+    "NotFittedError",
+    "PCXError",
+    "Prediction",
+    "Preprocessing",
+    "PrototypeMixture",
+    "RelevanceStore",
+    "Rows",
+    "Score",
+    "Split",
+    "StoreError",
+    "Targets",
+    "Task",
+    "UnsupportedOperationError",
+    "check",
+    "export_crp",
+    "extract",
+    "load_model",
+    "register_rule",
+    "spray",
+]
 
 # Imported on first use, since torch takes seconds and `pcx --help` should not.
-_MODULES = {"Audit": "audit.findings","CRP": "model.crp","ClassPrototypes": "prototypes.class_prototypes","ConceptBasis": "relevance.bases","ConceptModel": "model.concept_model","Directions": "relevance.bases","Explanation": "concepts.explain","PCX": "estimator","Prediction": "results","Preprocessing": "data.preprocessing","PrototypeMixture": "prototypes.mixture","RelevanceStore": "store.reader","Rows": "data.rows","Score": "prototypes.scores.protocol","Split": "data.layouts","Targets": "model.tasks","Task": "model.tasks","check": "model.check","export_crp": "concepts.crp_files","extract": "extraction.extract","load_model": "model.loading","register_rule": "relevance.operations","spray": "concepts.spray",}
+_MODULES = {
+    "Audit": "audit.findings",
+    "CRP": "model.crp",
+    "ClassPrototypes": "prototypes.class_prototypes",
+    "ConceptBasis": "relevance.bases",
+    "ConceptModel": "model.concept_model",
+    "Directions": "relevance.bases",
+    "Explanation": "concepts.explain",
+    "PCX": "estimator",
+    "Prediction": "results",
+    "Preprocessing": "data.preprocessing",
+    "PrototypeMixture": "prototypes.mixture",
+    "RelevanceStore": "store.reader",
+    "Rows": "data.rows",
+    "Score": "prototypes.scores.protocol",
+    "Split": "data.layouts",
+    "Targets": "model.tasks",
+    "Task": "model.tasks",
+    "check": "model.check",
+    "export_crp": "concepts.crp_files",
+    "extract": "extraction.extract",
+    "load_model": "model.loading",
+    "register_rule": "relevance.operations",
+    "spray": "concepts.spray",
+}
 
 
 def __getattr__(name: str) -> Any:

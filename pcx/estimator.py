@@ -562,12 +562,16 @@ class PCX(BaseEstimator):
                 "PCX(model, score=...).fit(data)."
             )
         if "layer" in options:
-            require_match({"layer": fit.layers}, {"layer": store.layer_names(run.layer)}, path, REFIT)
+            require_match(
+                {"layer": fit.layers}, {"layer": store.layer_names(run.layer)}, path, REFIT
+            )
         if model is None and is_hub_name(model_name):
             model = model_name
         # The store has settled these, and an update may have added classes since they were given.
         settled = {"layers": fit.layers, "classes": options.get("classes"), "class_names": None}
-        run._adopt(store, model_of_store(model, store, **run._model_settings() | settled), fit, data)
+        run._adopt(
+            store, model_of_store(model, store, **run._model_settings() | settled), fit, data
+        )
         run.model_name_ = model_name
         if data is not None:
             _ = run.concepts.training.source  # refuses other data now, not in a figure
@@ -625,7 +629,9 @@ class PCX(BaseEstimator):
         prototypes.set_params(n_prototypes=by_label(self.n_prototypes, store.classes))
         score = None if is_default(self.score) else ChosenScore(self.score)
         layers = store.layer_names(model.layers)
-        self._adopt(store, model, Fit.of(store, layers, prototypes, score, pool, model.progress), data)
+        self._adopt(
+            store, model, Fit.of(store, layers, prototypes, score, pool, model.progress), data
+        )
 
     def _adopt(self, store: RelevanceStore, model: ConceptModel, fit: Fit, data: Any) -> None:
         self.store_, self.fit_ = store, fit

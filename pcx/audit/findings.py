@@ -13,8 +13,8 @@ from sklearn.preprocessing import normalize
 
 from pcx.audit import faults
 from pcx.audit.faults import Fault, Samples
-from pcx.prototypes.matching import by_class, compress
 from pcx.prototypes.calibration import UNSCORED, measures_of
+from pcx.prototypes.matching import by_class, compress
 from pcx.run.fit import Fit
 from pcx.run.members import members_of
 from pcx.store.reader import RelevanceStore
@@ -79,7 +79,9 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
     centres = _Centres(store, fit, classes)
     found = list(_shared_strategies(store, fit))
     found += [
-        _never_predicted(store, fit, c, r) for c, r in classes.items() if c not in fit.prototypes.mixtures_
+        _never_predicted(store, fit, c, r)
+        for c, r in classes.items()
+        if c not in fit.prototypes.mixtures_
     ]
     labels = [label for label in classes if label in fit.prototypes.mixtures_]
     jobs = ((label, *_samples(store, fit, label, classes[label])) for label in labels)
@@ -169,7 +171,9 @@ def _describe(
     members, names = fault.members, store.classes.names
     group, rest = vectors[members].mean(0), vectors[~members].mean(0)
     # Concepts that are large here and nearly absent elsewhere come first.
-    contrast = (np.abs(group) - np.abs(rest)).clip(0) ** 3 / (np.abs(group) + np.abs(rest) + 1e-12) ** 2
+    contrast = (np.abs(group) - np.abs(rest)).clip(0) ** 3 / (
+        np.abs(group) + np.abs(rest) + 1e-12
+    ) ** 2
     if fault.kind == faults.SHORTCUT:
         contrast *= group > 0
     concepts = np.argsort(-contrast, kind="stable")[:3].tolist()
@@ -190,9 +194,16 @@ def _describe(
             "kind, or show something else."
         )
     return Finding(
-        fault.kind, label, names[label], fault.score, int(members.sum()),
-        store.indices[rows[members][typical]], concepts, dominated,
-        fault.other, sentence,
+        fault.kind,
+        label,
+        names[label],
+        fault.score,
+        int(members.sum()),
+        store.indices[rows[members][typical]],
+        concepts,
+        dominated,
+        fault.other,
+        sentence,
     )
 
 
@@ -205,8 +216,16 @@ def _never_predicted(store: RelevanceStore, fit: Fit, label: int, rows: np.ndarr
         f"calls {votes.max():,} of them {names[votes.argmax()]}; they may be mislabelled."
     )
     return Finding(
-        faults.MISLABELLED, label, names[label], 6 * len(rows) / (len(rows) + 2), len(rows),
-        store.indices[rows], concepts, [], int(votes.argmax()), sentence,
+        faults.MISLABELLED,
+        label,
+        names[label],
+        6 * len(rows) / (len(rows) + 2),
+        len(rows),
+        store.indices[rows],
+        concepts,
+        [],
+        int(votes.argmax()),
+        sentence,
     )
 
 
@@ -235,6 +254,14 @@ def _shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Finding]:
         )
         score = MIN_SCORE + 2 * (cosine - _SHARED_FROM)  # worth a look, but seldom a fault
         yield Finding(
-            faults.SHARED, label, names[label], score, len(rows), store.indices[rows], concepts,
-            [int(prototype)], other, sentence,
+            faults.SHARED,
+            label,
+            names[label],
+            score,
+            len(rows),
+            store.indices[rows],
+            concepts,
+            [int(prototype)],
+            other,
+            sentence,
         )

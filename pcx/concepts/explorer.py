@@ -5,20 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.ranking import By
 from pcx.concepts.training import TrainingSamples
-from pcx.data.batches import Batch, Inputs, main_input
+from pcx.data.batches import Inputs, main_input
 from pcx.data.opening import open_source
 from pcx.data.rows import Rows, joined_rows
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import row_of_class
 from pcx.model.stored import can_explain, rows_of
 from pcx.model.tasks import Classification, task_of
-from pcx.relevance.conditional import Propagation, whole_numbers
+from pcx.relevance.conditional import whole_numbers
 from pcx.results import Prediction
 from pcx.run.fit import Fit
 from pcx.run.members import Members, members_of
@@ -153,7 +152,9 @@ class Explorer:
         asked = None if label is None else self.store.classes.label(label)
         entries = [concepts] if isinstance(concepts, Mapping | int | np.integer) else concepts
         # A list of concepts from several layers has the sum of each layer's heatmap.
-        summands = [[entry] if isinstance(entry, Mapping) else self._split(entry) for entry in entries]
+        summands = [
+            [entry] if isinstance(entry, Mapping) else self._split(entry) for entry in entries
+        ]
         names = [name for each in summands for part in each for name in part if name != "y"]
         extractor = self.model.extractor(inputs)
         with self.model.propagation(inputs, names) as propagation:

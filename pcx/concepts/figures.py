@@ -164,10 +164,14 @@ class Figures:
         """
         members, highlighted = self._explorer.members(label), None
         if x is not None:
-            match = self._fit.prototypes.match(np.array([members.label]), self._vector(x, members.label))
+            match = self._fit.prototypes.match(
+                np.array([members.label]), self._vector(x, members.label)
+            )
             highlighted = float(match.log_likelihood[0])
         values = self._fit.prototypes.held_out_likelihoods_[members.rows]
-        return distributions.plot_likelihoods(members.name, values[np.isfinite(values)], highlighted, ax)
+        return distributions.plot_likelihoods(
+            members.name, values[np.isfinite(values)], highlighted, ax
+        )
 
     def map(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
         """Draw a class's samples along their two main directions, coloured by prototype.
@@ -196,7 +200,9 @@ class Figures:
         if x is not None:
             highlighted = plane.transform(compress(self._vector(x, members.label), power))[0]
         names = self._prototype_labels(label, ", ")
-        return distributions.plot_map(members.name, points, members.prototype, names, highlighted, ax)
+        return distributions.plot_map(
+            members.name, points, members.prototype, names, highlighted, ax
+        )
 
     def similarity(self, labels: list[Label] | None = None, ax: Axes | None = None) -> Axes:
         """Draw the cosines between classes, or between prototypes.

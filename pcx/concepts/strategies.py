@@ -81,7 +81,9 @@ class Strategies:
         DataFrame of shape (prototypes, prototypes)
             Their cosines.
         """
-        classes = map(self._explorer.members, self._fit.prototypes.mixtures_ if labels is None else labels)
+        classes = map(
+            self._explorer.members, self._fit.prototypes.mixtures_ if labels is None else labels
+        )
         keys, means = zip(
             *(((c.name, k), m) for c in classes for k, m in enumerate(c.means)), strict=True
         )

@@ -95,7 +95,9 @@ def map_classes(
                 "or pass classes= with the model output for each folder."
             )
         if not missing:
-            classes = [known[name.lower()][0] for name in folder_names] if classes is None else classes
+            classes = (
+                [known[name.lower()][0] for name in folder_names] if classes is None else classes
+            )
             folder_names = [known[name.lower()][1] for name in folder_names]
     elif not labelled and not isinstance(classes, Mapping):
         folder_names = []  # these folders say nothing about the model's outputs

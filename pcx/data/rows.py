@@ -115,7 +115,9 @@ class Rows:
         features, logits = self[:8].features, self[:8].logits
         if weight.shape != (logits.shape[1], features.shape[1]):
             return None
-        gives_logits = np.allclose(features @ weight.T + bias, logits, atol=0.03 * abs(logits).max())
+        gives_logits = np.allclose(
+            features @ weight.T + bias, logits, atol=0.03 * abs(logits).max()
+        )
         return (weight, bias) if gives_logits else None
 
     def _output(self, name: str) -> np.ndarray:

@@ -247,7 +247,9 @@ class Table:
             )
         norms = np.array(self._by_layer(layer, f"{prefix}norms", rows))
         weights = norms / norms.sum(0).clip(np.finfo(np.float32).tiny)
-        return np.hstack([part * weight[:, None] for part, weight in zip(parts, weights, strict=True)])
+        return np.hstack(
+            [part * weight[:, None] for part, weight in zip(parts, weights, strict=True)]
+        )
 
     def _cacheable(self, name: str) -> np.ndarray:
         values = self.read(name)

@@ -70,7 +70,9 @@ class Extraction:
         if path:
             return self._fill(Path(path), overwrite, strict, pool)
         folder = ScratchFolder()
-        return temporary_store(self._fill(folder.path / "store.h5", False, strict, pool).path, folder)
+        return temporary_store(
+            self._fill(folder.path / "store.h5", False, strict, pool).path, folder
+        )
 
     def _fill(
         self, path: Path, overwrite: Overwrite, strict: bool, pool: Pool | None

@@ -517,5 +517,3 @@ def require_heatmaps(composite: str | Composite | None) -> None:
     """Refuse a composite that has no backward pass."""
     if composite in ACTIVATION_SCORES:
         raise ModelError(f"{composite!r} has no heatmaps. Use a composite with a backward pass.")
-
-

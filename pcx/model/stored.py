@@ -59,7 +59,9 @@ def rows_of(
     require_match(data.fingerprint, made_with, data.path, REFIT)
     rows = data.rows(model.layers)
     for layer in rows.layers:
-        stored, needed = (_concepts_in(f, layer) for f in (data.fingerprint, model.origin.fingerprint))
+        stored, needed = (
+            _concepts_in(f, layer) for f in (data.fingerprint, model.origin.fingerprint)
+        )
         require_match(stored, needed, data.path, REFIT)
     require_normalisation(model.expectations.normalisation, data.description["normalisation"])
     return rows, data.files

@@ -241,7 +241,10 @@ class ClassPrototypes(BaseEstimator):
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild the mixtures and their scale from `state`."""
         prototypes = cls(power=state["power"])
-        prototypes.mixtures_, prototypes.scale_ = Mixtures(state["classes"]), Scale(**state["scale"])
+        prototypes.mixtures_, prototypes.scale_ = (
+            Mixtures(state["classes"]),
+            Scale(**state["scale"]),
+        )
         prototypes.classes_ = np.arange(len(prototypes.scale_.centre))
         prototypes._needs_evidence = True
         return prototypes

@@ -1,14 +1,11 @@
 """How well a vector fits the prototypes of its class."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from pcx.prototypes.calibration import Scale, measures_of, outlier_scores
 from pcx.prototypes.mixture import PrototypeMixture
-from pcx.prototypes.mixtures import Mixtures
 
 NO_PROTOTYPE = -1
 POWER = 0.5

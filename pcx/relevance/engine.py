@@ -209,7 +209,9 @@ class Engine:
         results = []
         for relevance in map(self.concept_relevance, layers, activations, signals):
             sums = relevance.sum(2)
-            results.append(ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance))
+            results.append(
+                ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance)
+            )
         return results
 
     def _activation_scores(self, layer: Layer, activation: Tensor) -> ConceptScores:

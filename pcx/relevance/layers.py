@@ -89,8 +89,14 @@ class Layers:
             batch_axis = next((i for i, n in enumerate(shape[:2]) if n == len(trace.logits)), None)
             axis = 1 if tensor.ndim == 2 else trace.site_info[site].role.axis
             self.all[site] = Layer(
-                self._name(site), site, shape, batch_axis, None if axis == batch_axis else axis,
-                reached=node in reached, bypassed=node not in main_path, device=tensor.device,
+                self._name(site),
+                site,
+                shape,
+                batch_axis,
+                None if axis == batch_axis else axis,
+                reached=node in reached,
+                bypassed=node not in main_path,
+                device=tensor.device,
             )
         self.site_info = trace.site_info
         self._hidden = {

@@ -38,8 +38,13 @@ def write_report(path: Path, explorer: Explorer, summary: Summary, audit: Audit)
     ]
     page = render(
         "report.html",
-        summary=summary.lines, findings=findings, total=len(audit), classes=classes, pages=pages,
-        folder=quote(folder.name) if folder else "", has_pictures=content.has_pictures,
+        summary=summary.lines,
+        findings=findings,
+        total=len(audit),
+        classes=classes,
+        pages=pages,
+        folder=quote(folder.name) if folder else "",
+        has_pictures=content.has_pictures,
     )
     write_page(path, page)
     return path

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from pcx.audit.faults import SHORTCUT
 from pcx.audit.findings import rows_of_finding
-from pcx.model.stored import can_explain
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.figures import Figures
+from pcx.model.stored import can_explain
 from pcx.views.pictures import figure_uri, picture_uri
 
 _SAMPLES, _REFERENCES, _CONCEPTS = 8, 4, 6

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pcx.data.batches import NO_LABEL
-from pcx.prototypes.selection import by_label
 from pcx.prototypes.crossfit import FEW_SAMPLES
+from pcx.prototypes.selection import by_label
 from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 

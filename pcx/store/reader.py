@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
 
 import h5py
 import numpy as np
@@ -16,10 +15,10 @@ import numpy as np
 from pcx.data.classes import ClassMap
 from pcx.data.rows import Rows
 from pcx.data.table import Columns, LayerNames, Positions, Table, is_sparse, layer_group
-from pcx.store.metadata import Description, Fingerprint, checksum_column
-from pcx.errors import MismatchError, StoreError
+from pcx.errors import StoreError
 from pcx.store.arrays import checked, read_rows
 from pcx.store.files import reading
+from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.support.files import ScratchFolder
 from pcx.support.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
 
