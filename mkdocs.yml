@@ -14,6 +14,7 @@ nav:
       - evaluation.md
       - models.md
       - scale.md
+      - extending.md
   - Background:
       - method.md
       - files.md

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from common import arguments, forward_pass, seconds
+from pcx.evaluation.detectors import BUILT_IN
 from planted import Cases, head_only
 from pytorch_ood import detector
 from sklearn.linear_model import LogisticRegression
@@ -13,7 +14,6 @@ import pcx
 from pcx import demo
 from pcx.data.images import image_folder
 from pcx.evaluation import ood_benchmark
-from pcx.evaluation.detectors import BUILT_IN
 
 PEERS = ["ViM", "KNN", "NNGuide", "fDBD", "NCI"]
 TEN = ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "pytorch-ood/Mahalanobis", *PEERS]

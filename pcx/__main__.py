@@ -1,3 +1,5 @@
+"""`python -m pcx` is the `pcx` command."""
+
 from pcx.cli.main import main
 
 main()

@@ -55,7 +55,7 @@ def test_results_slice_and_display(run, model, test):
     result, single = run.predict(test[0][:20]), run.predict(test[0][3])
     np.testing.assert_array_equal(result.label, model(test[0][:20]).argmax(1))
     assert (len(single), len(result[2:7]), result[3].label) == (1, 5, single.label[0])
-    np.testing.assert_allclose(run.score_samples(test[0][3]), result.log_likelihood[3], rtol=1e-4)
+    np.testing.assert_allclose(run.score_samples(test[0][3]), -result.outlier_score[3], atol=1e-3)
     assert list(result[3].to_frame()) == list(result.to_frame())
     assert "of 20 predictions" in repr(result)
     assert "ankle boot" in repr(run)

@@ -18,13 +18,14 @@ from PIL import Image
 from pcx import PCX, PCXError, demo
 from pcx.model.extractor import Extractor
 from pcx.prototypes import fitting, mixtures
-from pcx.store.runs import RunShelf
+from pcx.run import fit
+from pcx.store.runs import SavedClasses
 from tests.reference import contents
 
 
 @pytest.fixture
 def on_disk(monkeypatch):
-    monkeypatch.setattr(fitting, "IN_MEMORY_VALUES", 0)
+    monkeypatch.setattr(fit, "IN_MEMORY_VALUES", 0)
     monkeypatch.setattr(mixtures, "WHOLE_BYTES", 0)
 
 
@@ -33,7 +34,7 @@ def extracted(monkeypatch):
     """The indices of the samples that have been extracted."""
     seen, columns = [], Extractor.columns
     monkeypatch.setattr(
-        Extractor, "columns", lambda s, b, t: seen.extend(b.indices) or columns(s, b, t)
+        Extractor, "columns", lambda s, b, target: seen.extend(b.indices) or columns(s, b, target)
     )
     return seen
 
@@ -67,8 +68,10 @@ def test_predict_reads_only_the_classes_that_it_meets(
     run, model, test, on_disk, monkeypatch, tmp_path
 ):
     run.save(tmp_path / "run.h5")
-    labels, read = [], RunShelf.read
-    monkeypatch.setattr(RunShelf, "read", lambda s, c, *a: labels.append(int(c)) or read(s, c, *a))
+    labels, read = [], SavedClasses.read
+    monkeypatch.setattr(
+        SavedClasses, "read", lambda s, c, *a: labels.append(int(c)) or read(s, c, *a)
+    )
     loaded = PCX.load(tmp_path / "run.h5", model)
     assert labels == []
     assert sorted(set(loaded.predict(test[0][:3]).label)) == labels
@@ -92,7 +95,7 @@ def test_update_extracts_only_new_samples(run, model, train, extracted):
     grown = PCX(model, n_prototypes=2).fit((train[0][:1400], train[1][:1400]))
     extracted.clear()
     grown.update(train)
-    assert extracted == list(range(1400, 1500))
+    assert extracted == [0, *range(1400, 1500)]  # one old sample checks the preprocessing
     np.testing.assert_allclose(grown.fit_.outlier_score, run.fit_.outlier_score, atol=1e-3)
     with pytest.raises(PCXError, match="none of the samples"):
         grown.update((train[0] + 1, train[1]))
@@ -111,13 +114,13 @@ def test_update_of_a_folder_with_a_new_class_and_changed_files(model, folder, tm
         grown.update(folder)
     extracted.clear()
     grown.update(folder, classes=range(10))
-    assert len(extracted) == len(list((folder / "1_trouser").iterdir())) + 1
+    assert len(extracted) == len(list((folder / "1_trouser").iterdir())) + 2  # changed, checked
     fresh = PCX(model).fit(folder).store_
     for name in ("indices", "labels", "targets", "checksums", "files"):
         np.testing.assert_array_equal(getattr(grown.store_, name), getattr(fresh, name))
     same = np.flatnonzero(fresh.predictions == grown.store_.predictions)
     assert len(same) >= len(fresh) - 3
-    ours, theirs = (store.as_predicted(None, same)[0] for store in (grown.store_, fresh))
+    ours, theirs = (store.rows()[same].relevance for store in (grown.store_, fresh))
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert grown.fit_.notes.marks == {(8, 0): "valid"} and "heel" in grown.fit_.notes.concept(3)
 

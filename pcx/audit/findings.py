@@ -27,6 +27,8 @@ _CLEARLY_NEARER = 0.7
 
 
 class Finding(NamedTuple):
+    """One row of `Audit.findings`."""
+
     kind: str
     label: int
     class_name: str

@@ -68,6 +68,7 @@ class Classification:
     """One target for each sample: the class with the highest logit."""
 
     def targets(self, outputs: Tensor, labels: Tensor | None) -> Targets:
+        """List each sample's prediction, and with labels its true class."""
         samples = torch.arange(len(outputs), device=outputs.device)
         predicted = outputs.argmax(1)
         truth = None

@@ -216,7 +216,7 @@ class ClassPrototypes(BaseEstimator):
         return X, np.array([positions.get(name, -1) for name in _one_each(y, "y", len(X)).tolist()])
 
     def match(self, labels: np.ndarray, vectors: np.ndarray) -> Match:
-        """Give each vector's prototype, distance and likelihood; `labels` are positions in `classes_`."""
+        """Match vectors with their prototypes. `labels` are positions in `classes_`."""
         match = Match.none(len(labels))
         for label, rows in by_class(labels):
             if label in self.mixtures_:

@@ -116,7 +116,6 @@ class Engine:
 
         `axis` and `concept` define the concepts, for all layers or as mappings by layer.
         """
-
         layers = [
             self.layers.find(name, for_layer(axis, name), for_layer(concept, name))
             for name in names

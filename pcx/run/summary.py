@@ -57,13 +57,14 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
     )
     classes = classes[(samples > 0) | (total <= 2 * np.count_nonzero(samples))]
     concepts = store.n_concepts(fit.layers)
+    layers = " and ".join(fit.layers)
     labelled = store.labels != NO_LABEL
     basis = "fitted by predicted class"
     if store.fingerprint["target"] == "label" and labelled.any():
-        basis = f"{(store.labels == store.predictions)[labelled].mean():.1%} predicted correctly"
+        basis = f"{store.is_correct[labelled].mean():.1%} predicted correctly"
     calibration = fit.calibration
     lines = [
-        f"PCX at {' and '.join(fit.layers)} ({concepts:,} concepts, {store.fingerprint['composite']}): "
+        f"PCX at {layers} ({concepts:,} concepts, {store.fingerprint['composite']}): "
         f"{sum(counts):,} prototypes in {len(mixtures):,} of {total:,} classes",
         f"{_size(store)}, {basis}",
         f"False-alarm rate {100 * rate:g}%, from {len(calibration.scores):,} "

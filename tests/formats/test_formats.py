@@ -54,7 +54,7 @@ def test_corrected_weights_of_version_1(network):
 
 def test_newer_versions_are_refused_by_name(network, tmp_path):
     with h5py.File(shutil.copy(HERE / "run-v1.h5", tmp_path), "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     with safe_open(HERE / "protopnet-v1.safetensors", "pt") as file:
         header = json.loads(file.metadata()["pcx"]) | {"format_version": 2}
     save_file({"a": X}, tmp_path / "model.safetensors", {"pcx": json.dumps(header)})
@@ -65,5 +65,5 @@ def test_newer_versions_are_refused_by_name(network, tmp_path):
         lambda: load_checkpoint(tmp_path),
         lambda: revise.load(network, tmp_path / "w.pt"),
     ):
-        with pytest.raises(PCXError, match=r"format version 2.*Upgrade pcx"):
+        with pytest.raises(PCXError, match=r"format version [23].*Upgrade pcx"):
             opening()
