@@ -151,7 +151,8 @@ def test_kills_at_random_moments_end_with_the_same_run(model, folder, tmp_path):
         f"-m pcx fit --model net.py:SmallCNN --weights w.pt --data {folder} --size 96 --unlabelled"
     )
     command = [sys.executable, *words.split(), "--device", "cpu", "--out"]
-    subprocess.run([*command, "whole.h5"], cwd=tmp_path, check=True)
+    subprocess.run([*command, "run.h5"], cwd=tmp_path, check=True)
+    (tmp_path / "run.h5").rename(tmp_path / "whole.h5")
     rng, lock = random.Random(0), tmp_path / ".run.h5.lock"
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
     for ending in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):

@@ -35,7 +35,7 @@ def test_rows_and_the_documented_layout(model, some, path):
     logits = model(some[0]).detach()
     assert (store.predictions != store.labels).any()
     with h5py.File(path) as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         np.testing.assert_array_equal(file["samples/prediction"], logits.argmax(1))
         np.testing.assert_allclose(file["samples/logit"], logits[range(300), some[1]], atol=1e-4)
         relevance = (model.features(some[0]).mean((2, 3)) * model.head.weight[some[1]]).detach()
@@ -149,8 +149,8 @@ def test_foreign_damaged_and_newer_files_are_refused(model, some, path):
     assert path.read_text() == "my notes"
     pcx.extract(model, some, path=path, overwrite=True)
     with h5py.File(path, "a") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(StoreError, match="format version 2"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(StoreError, match="format version 3"):
         pcx.RelevanceStore.open(path)
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(StoreError, match="cut short"):
