@@ -29,7 +29,7 @@ from pcx.model.extractor import Extractor, Target
 from pcx.model.loading import load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
-from pcx.model.tasks import Task, task_class_names, task_of
+from pcx.model.tasks import Classification, Task, task_class_names, task_of
 from pcx.relevance.bases import ConceptBasis
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.conditional import Condition, Propagation
@@ -447,6 +447,15 @@ class ConceptModel:
         if self.basis is not None and self.concept is not None:
             raise PCXError("basis= and concept= both say what a concept is. Give only one.")
         return self._option_of(self.concept if self.basis is None else self.basis, layer)
+
+    def require_classification(self, what: str) -> None:
+        """Refuse another task, for `what` reads each label as the class with the highest logit."""
+        task = task_of(self.task)
+        if not isinstance(task, Classification):
+            raise ModelError(
+                f"{what} works only for classification, but the task is {type(task).__name__}. "
+                "If the model is a classifier too, pass ConceptModel.of(model, task='auto')."
+            )
 
     def _choose_heatmap_composite(self) -> str:
         composite = default_heatmap_composite(self.module)

@@ -76,14 +76,20 @@ class Extractor:
         row = row_of_class(found.label.tolist(), label, self.classes)
         return torch.autograd.grad(found.score[row], logits)[0]
 
+    def labels(self, batch: Batch, required: bool = False) -> np.ndarray:
+        """Each sample's class number, or `NO_LABEL` unless labels are `required`."""
+        labels = label_array(batch)
+        self.classes.require_known(labels, batch.indices)
+        if required and (labels == NO_LABEL).any():
+            raise DataError("This needs labels. Pass (inputs, labels), or a folder for each class.")
+        return labels
+
     def _task_labels(self, batch: Batch, target: Target) -> Tensor | None:
         if target == "prediction" or batch.labels is None:
             return None
         if not isinstance(self.task, Classification):
             return label_tensor(batch, self.engine.device)
-        labels = label_array(batch)
-        self.classes.require_known(labels, batch.indices)
-        return torch.tensor(labels, device=self.engine.device)
+        return torch.tensor(self.labels(batch), device=self.engine.device)
 
     def _targets(self, trace: Trace, labels: Tensor | None) -> tuple[Tensor, Targets]:
         """The targets, in a small graph of their own that starts at the returned logits."""
