@@ -19,7 +19,9 @@ class Replay(TorchFunctionMode):
 
     def __init__(self, engine: Engine, inputs: Inputs, layer: Layer) -> None:
         super().__init__()
-        self._engine, self._inputs, self._layer = engine, inputs, layer
+        self._engine = engine
+        self._inputs = inputs
+        self._layer = layer
         self._results: list[Any] = []
         self._versions: list[tuple[Tensor, int]] | None = None  # None until the layer is reached
         self._position: int | None = None  # None above the layer
@@ -28,9 +30,8 @@ class Replay(TorchFunctionMode):
         """The logits with each sample's concepts multiplied by `keep`, `(samples, concepts)`."""
         self._keep = keep
         with own_torch_state(self._engine.device), torch.no_grad():
-            return self._engine.network.forward(
-                self._inputs, [self._layer.site], intervention=self
-            ).logits
+            network = self._engine.network
+            return network.forward(self._inputs, [self._layer.site], intervention=self).logits
 
     def __enter__(self) -> Any:
         # Code above the layer may have changed a remembered tensor, such as a skip connection.

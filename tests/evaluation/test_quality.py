@@ -1,11 +1,14 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 from torch.profiler import profile
 
+from pcx import ConceptModel, PCXError
 from pcx.evaluation import prototype_metrics as metrics
 from pcx.evaluation import prototype_quality
+from pcx.relevance.bases import Directions
 from pcx.relevance.engine import Engine
 from pcx.relevance.replay import Replay
 from tests import reference as ref
@@ -93,7 +96,32 @@ def test_a_shared_target_is_one_output_the_mean_of_the_logits():
     model, x = ref.small(), torch.randn(4, 3, 6, 6)
     engine = Engine(model, x, "input_x_gradient")
     layers = engine.select(["first"])
-    found = engine.concepts(engine.forward(x, layers), layers, torch.arange(3).expand(4, -1))[0]
+    found = engine.concepts(engine.forward(x, layers), layers, torch.full((4, 3), 1 / 3))[0]
     averaged = ref.Net(lambda n, x: n.inner(x).mean(1, keepdim=True), inner=model)
     relevance = ref.gradient_times_activation(averaged, x, "inner.first")
     assert ref.l1(found.vectors, ref.shares(relevance * averaged(x)[..., None, None])) < 1e-4
+
+
+def test_settings_are_inherited():
+    inner = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    x = 5 * torch.randn(90, 4)
+    data = x, inner(x)[:, [2, 0]].argmax(1)
+    two_heads = ref.Net(lambda n, x: (n.other(x), n.inner(x)), inner=inner, other=nn.Linear(4, 3))
+    model = ConceptModel(two_heads, "inner.1", output=1, classes=[2, 0])
+    found = prototype_quality(model, data, data, composites=["epsilon"])
+    expected = prototype_quality(inner, data, data, "1", composites=["epsilon"], classes=[2, 0])
+    assert found["layer"].tolist() == ["inner.1"]
+    pd.testing.assert_frame_equal(found.drop(columns="layer"), expected.drop(columns="layer"))
+
+
+def test_settings_that_would_give_wrong_numbers_are_refused(run, train):
+    class OtherTask:
+        def targets(self, outputs, labels):
+            raise NotImplementedError
+
+    for settings, message in [
+        ({"basis": Directions(torch.randn(96, 96))}, "without basis="),
+        ({"task": OtherTask()}, "only for classification"),
+    ]:
+        with pytest.raises(PCXError, match=message):
+            prototype_quality(ConceptModel.of(run, **settings), train, train)
