@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import Inputs, map_tensors
+from pcx.data.batches import Inputs, map_tensors, take
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Site, with_part
 from pcx.relevance.signature import parts_of, plain_logits
 
+Edit = Callable[[Tensor], Tensor]
+
 
 @contextmanager
-def editing(
-    model: nn.Module, site: Site, edit: Callable[[Tensor], Tensor], before_own: bool
-) -> Iterator[None]:
+def editing(model: nn.Module, site: Site, edit: Edit, before_hooks: bool) -> Iterator[None]:
     """For one pass, `edit` replaces the output at `site`, before or after the module's hooks."""
     calls = count()
 
@@ -28,8 +28,18 @@ def editing(
             return None
         return with_part(output, site.part, edit(parts_of(output)[site.part]))
 
-    with model.get_submodule(site.module).register_forward_hook(hook, prepend=before_own):
+    with model.get_submodule(site.module).register_forward_hook(hook, prepend=before_hooks):
         yield
+
+
+class Watch:
+    """An edit that changes nothing, but keeps the layer's `values` as the start of gradients."""
+
+    values: Tensor
+
+    def __call__(self, values: Tensor) -> Tensor:
+        self.values = values.detach().requires_grad_()
+        return self.values
 
 
 class UpperNetwork:
@@ -39,17 +49,20 @@ class UpperNetwork:
     `model` is a copy of the engine's, and may be trained.
     """
 
-    before_own_hooks = False
+    before_hooks = False  # whether the layer's forward hooks count as lying above it
 
     def __init__(self, model: nn.Module, engine: Engine, layer: Layer, example: Inputs) -> None:
-        self.model, self.layer, self._output = model, layer, engine.network.output
-        self._place = lambda inputs: map_tensors(inputs, partial(engine.network.place, fast=False))
-        self._one = map_tensors(example, lambda x: x[:1] if x.ndim else x)
+        self.model = model
+        self.layer = layer
+        self._output = engine.network.output
+        self._place = partial(engine.network.place, fast=False)
+        self._one_sample = take(example, slice(1))
         self.stands_alone = not layer.bypassed and self._agrees(example)
 
     def _agrees(self, example: Inputs) -> bool:
         """The model may carry the batch's size, or a mask, past the layer."""
-        three, seen = map_tensors(example, lambda x: x[[-1, 0, -1]] if x.ndim else x), []
+        three = take(example, [-1, 0, -1])
+        seen = []
 
         def keep(values: Tensor) -> Tensor:
             seen.append(values.clone())
@@ -66,9 +79,9 @@ class UpperNetwork:
 
     def __call__(self, values: Tensor) -> Tensor:
         """Logits for values `(samples, concepts, *positions)` of the layer."""
-        return self.edited(self._one, lambda _: values, len(values))
+        return self.edited(self._one_sample, lambda _: values, len(values))
 
-    def edited(self, inputs: Inputs, edit: Callable[[Tensor], Tensor], samples: int = 0) -> Tensor:
+    def edited(self, inputs: Inputs, edit: Edit, samples: int = 0) -> Tensor:
         """Logits of a whole pass, in which `edit` changes the layer's values."""
         layer = self.layer
 
@@ -78,5 +91,5 @@ class UpperNetwork:
             changed = changed.movedim((0, 1), (layer.batch_axis, layer.axis))
             return changed.clone(memory_format=torch.contiguous_format)
 
-        with editing(self.model, layer.site, in_model_layout, self.before_own_hooks):
-            return plain_logits(self.model, self._place(inputs), self._output, samples)
+        with editing(self.model, layer.site, in_model_layout, self.before_hooks):
+            return plain_logits(self.model, map_tensors(inputs, self._place), self._output, samples)

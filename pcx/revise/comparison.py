@@ -1,4 +1,4 @@
-"""Before and after: does a model still rely on the artifact?"""
+"""How much a model relies on the artifact, before and after a correction."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,19 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor
 
-from pcx.data.batches import NO_LABEL, label_array
-from pcx.data.classes import require_same_numbering
-from pcx.data.opening import open_source
-from pcx.data.preprocessing import require_normalisation
-from pcx.data.sources import Source
+from pcx.data.batches import Batch
+from pcx.data.sources import Indexed
 from pcx.errors import DataError
-from pcx.model.crp import CRP
-from pcx.relevance.private import own_torch_state, private_copy
-from pcx.relevance.upper import UpperNetwork
+from pcx.model.concept_model import ConceptModel
+from pcx.relevance.private import own_torch_state
+from pcx.relevance.upper import UpperNetwork, Watch
 from pcx.revise.direction import Direction
-from pcx.support.progress import progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,13 +26,18 @@ _NO_EFFECT = 0.01  # logits for a whole artifact
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """`table` has a row for each model, in percent but for `logit_effect`.
+    """How much each model relies on an artifact. `compare` makes it.
 
-    clean_accuracy, artifact_accuracy : on the two sets
-    tcav : of the samples with the artifact, those in which a step along the direction raises the
-        affected class's lead. No effect counts half, so 50 means no reliance.
-    logit_effect : by how much a whole artifact's step raises that lead, on average
-    artifact_relevance : the share of the positive relevance for that class that lies in the mask
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each model. All columns but `logit_effect` are in percent.
+
+        - `clean_accuracy`, `artifact_accuracy`: on the two test sets.
+        - `tcav`: of the samples with the artifact, those in which a step along the direction
+          raises the affected class's lead. No effect counts half, so 50 means no reliance.
+        - `logit_effect`: by how much a whole artifact's step raises that lead, on average.
+        - `artifact_relevance`: the share of that class's positive relevance inside the mask.
     """
 
     table: pd.DataFrame
@@ -48,6 +49,12 @@ class Comparison:
         return self.table.round(1).to_html()
 
     def plot(self) -> "Figure":
+        """Draw each column of the table as a bar chart.
+
+        Returns
+        -------
+        matplotlib Figure
+        """
         from pcx.views.scores import plot_bars
 
         return plot_bars(self.table.rename(columns=lambda name: name.replace("_", " ")))
@@ -56,86 +63,124 @@ class Comparison:
 @torch.inference_mode(False)
 def compare(
     direction: Direction,
-    corrected: nn.Module | Mapping[str, nn.Module],
+    corrected: Any,
     clean: Any,
     marked: Any,
     mask: Any = None,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> Comparison:
-    """The direction's own model beside one or more corrected ones, on labelled test data.
+    """Measure how much the original model and corrected ones rely on the artifact.
 
-    Every sample of `marked` carries the artifact. `mask` says where, for all or for each of them.
+    Parameters
+    ----------
+    direction : Direction
+        It brings the original model, and the settings for all models.
+    corrected : nn.Module or dict of them
+        The corrected model, or several by name.
+    clean, marked : tuple, Dataset, DataLoader or path
+        Labelled test data: without the artifact, and with it in every sample.
+    mask : array of a heatmap's shape, optional
+        Where the artifact is. With an axis of samples in front, for each sample of `marked`.
+    progress : bool, optional
+        Whether long work shows a progress bar. By default as for `direction`.
+
+    Returns
+    -------
+    Comparison
     """
-    models = {"corrected": corrected} if isinstance(corrected, nn.Module) else dict(corrected)
+    original = ConceptModel.of(direction.concept_model, progress=progress)
+    direction.require_weights(original)
+    clean, marked = _open(original, clean), _open(original, marked)
+    by_name = corrected if isinstance(corrected, Mapping) else {"corrected": corrected}
     rows = {}
-    for name, model in {"original": direction.model, **models}.items():
-        sources = [
-            open_source(data, model, direction.source.file_transform) for data in (clean, marked)
-        ]
-        if any(source.size is None for source in sources):
-            raise DataError("The test data is read for each model, so it cannot be a stream.")
-        for source in sources:
-            require_normalisation(direction.source.normalisation, source.normalisation)
-            require_same_numbering(direction.source.class_names, source.class_names)
-        (correct, _), (despite, effects) = (_read(direction, model, s, progress) for s in sources)
+    for name, given in {"original": original, **by_name}.items():
+        model = original.with_module(ConceptModel.of(given).module)
+        upper = model.above(clean.example(2))
+        upper.before_hooks = True  # a correction at this layer belongs to what is measured
+        is_correct, effects = _effects(direction, model, upper, marked)
+        signs = np.where(np.abs(effects) > _NO_EFFECT, np.sign(effects), 0)
         rows[name] = {
-            "clean_accuracy": 100 * correct.mean(),
-            "artifact_accuracy": 100 * despite.mean(),
-            "tcav": 50 + 50 * (np.sign(effects) * (np.abs(effects) > _NO_EFFECT)).mean(),
+            "clean_accuracy": 100 * _accuracy(direction, model, upper, clean),
+            "artifact_accuracy": 100 * is_correct.mean(),
+            "tcav": 50 + 50 * signs.mean(),
             "logit_effect": effects.mean(),
         }
         if mask is not None:
-            rows[name]["artifact_relevance"] = 100 * _relevance_in(
-                direction, model, sources[1], mask
-            )
+            rows[name]["artifact_relevance"] = 100 * _share_in_mask(direction, model, marked, mask)
     return Comparison(pd.DataFrame(rows).T.rename_axis("model"))
 
 
-def _affected(direction: Direction) -> int:
-    return int(np.bincount(direction.labels[direction.given]).argmax())
+def _open(model: ConceptModel, data: Any) -> Indexed:
+    source = model.open(data, labelled=True)
+    if not isinstance(source, Indexed):
+        raise DataError("The test data is read for each model, so pass a Dataset, not a stream.")
+    return source
 
 
-def _read(
-    direction: Direction, model: nn.Module, source: Source, progress: bool
+def _affected_output(direction: Direction) -> int:
+    """The model output of the class that most samples with the artifact belong to."""
+    label = np.bincount(direction.labels[direction.given]).argmax()
+    return direction.extractor.classes.outputs[label]
+
+
+def _is_correct(direction: Direction, batch: Batch, logits: Tensor) -> np.ndarray:
+    extractor = direction.extractor
+    predictions = logits[:, extractor.classes.outputs].argmax(1).cpu().numpy()
+    return predictions == extractor.labels(batch, required=True)
+
+
+def _accuracy(
+    direction: Direction, model: ConceptModel, upper: UpperNetwork, source: Indexed
+) -> float:
+    device = direction.extractor.engine.device
+
+    def classify(batch: Batch) -> np.ndarray:
+        with own_torch_state(device), torch.no_grad():
+            return _is_correct(direction, batch, upper.edited(batch.inputs, Tensor.detach))
+
+    parts = [part for _, part in model.run(source, classify, "Classifying", device)]
+    return float(np.concatenate(parts).mean())
+
+
+def _effects(
+    direction: Direction, model: ConceptModel, upper: UpperNetwork, source: Indexed
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which samples are classified correctly, and the direction's effect in each."""
-    engine, classes = direction.extractor.engine, direction.extractor.classes
-    upper = UpperNetwork(
-        private_copy(model, engine.device), engine, direction.layer, source.example(2)
-    )
-    upper.before_own_hooks = True  # a correction at this layer belongs to what is measured
-    parts, seen = [], [torch.empty(0)]
+    device, outputs = direction.extractor.engine.device, direction.extractor.classes.outputs
+    affected = _affected_output(direction)
 
-    def watched(values: torch.Tensor) -> torch.Tensor:
-        seen[0] = values.detach().requires_grad_()
-        return seen[0]
+    def measure(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        watch = Watch()
+        with own_torch_state(device):
+            logits = upper.edited(batch.inputs, watch)
+            lead = logits[:, affected] - logits[:, outputs].mean(1)
+            (gradients,) = torch.autograd.grad(lead.sum(), watch.values)
+            effects = direction.effects(gradients)
+        return _is_correct(direction, batch, logits), effects.cpu().numpy()
 
-    with own_torch_state(engine.device):
-        for batch in progress_bar("Comparing", progress, source.batches(engine.device)):
-            classes.require_known(labels := label_array(batch), batch.indices)
-            if (labels == NO_LABEL).any():
-                raise DataError(
-                    "The test data needs labels. Pass (inputs, labels) or class folders."
-                )
-            logits = upper.edited(batch.inputs, watched)[:, classes.outputs]
-            lead = logits[:, _affected(direction)] - logits.mean(1)
-            (slopes,) = torch.autograd.grad(lead.sum(), seen[0])
-            effects = direction.effects(slopes)
-            parts.append((logits.argmax(1).cpu().numpy() == labels, effects.cpu().numpy()))
-    correct, rises = map(np.concatenate, zip(*parts, strict=True))
-    return correct, rises
+    parts = [part for _, part in model.run(source, measure, "Comparing", device)]
+    is_correct, effects = map(np.concatenate, zip(*parts, strict=True))
+    return is_correct, effects
 
 
-def _relevance_in(direction: Direction, model: nn.Module, source: Any, mask: Any) -> float:
-    crp = CRP(model, device=direction.extractor.engine.device)
-    condition = {"y": [direction.extractor.classes.outputs[_affected(direction)]]}
-    masks, inside, total = np.asarray(mask) > 0, 0.0, 0.0
-    for index in source.sampled(_HEATMAPS, np.random.default_rng(0)).indices:
-        heat = crp.heatmaps(source.load([index]).inputs, condition)[0].clip(0)
-        if masks.shape not in (heat.shape, (len(source.dataset), *heat.shape)):
+def _share_in_mask(direction: Direction, model: ConceptModel, source: Indexed, mask: Any) -> float:
+    """The share of the affected class's positive relevance that lies in the mask."""
+    affected = _affected_output(direction)
+
+    def positive_relevance(batch: Batch) -> np.ndarray:
+        with model.propagation(batch.inputs, []) as propagation:
+            return propagation.heatmap(affected, {}).relu().cpu().numpy()
+
+    mask = np.asarray(mask) > 0
+    some = source.sampled(_HEATMAPS, np.random.default_rng(0))
+    device = direction.extractor.engine.device
+    inside, total = 0.0, 0.0
+    for batch, heatmaps in model.run(some, positive_relevance, "Computing heatmaps", device):
+        shape = heatmaps.shape[1:]
+        if mask.shape not in (shape, (len(source.dataset), *shape)):
             raise DataError(
-                f"mask needs the shape {heat.shape}, once or for each sample, not {masks.shape}."
+                f"mask needs the shape {shape}, once or for each sample, not {mask.shape}."
             )
-        inside += heat[masks if masks.shape == heat.shape else masks[index]].sum()
-        total += heat.sum()
+        inside += (heatmaps * (mask if mask.shape == shape else mask[batch.indices])).sum()
+        total += heatmaps.sum()
     return inside / total if total else 0.0

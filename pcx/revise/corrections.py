@@ -1,37 +1,27 @@
 """Class Artifact Compensation (Anders et al. 2022; Dreyer et al. 2024), and an oblique form."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from pcx.errors import ModelError, PCXError
+from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import read_weights, with_weights
 from pcx.prototypes.precision import from_deviations
-from pcx.relevance.private import (
-    device_of,
-    own_torch_state,
-    private_copy,
-    unwrapped_copy,
-    weights_digest,
-)
-from pcx.relevance.shift import attach, shifted
-from pcx.relevance.upper import UpperNetwork
+from pcx.relevance.private import device_of, unwrapped_copy
+from pcx.relevance.shift import attach
 from pcx.revise.direction import Direction, find_direction, fit_svm
-from pcx.support.progress import progress_bar
+from pcx.revise.tuning import FineTuning
 
 METHODS = ("oblique", "p-clarc", "reactive", "a-clarc", "rr-clarc")
-_BATCH = 64
-Edit = Callable[[Tensor], Tensor]
 
 
 def correct(
-    model: nn.Module,
+    model: Any,
     layer: str | None,
     data: Any,
     samples: Any,
@@ -41,173 +31,146 @@ def correct(
     rate: float = 0.1,
     penalty: float = 1.0,
     random_state: int = 0,
-    progress: bool = True,
+    progress: bool | None = None,
     **options: Any,
 ) -> nn.Module:
-    """A copy of `model` that does not rely on what `samples` of `data` have in common.
+    """Make a copy of a model that does not rely on what some samples have in common.
 
-    `samples` and `options` are those of `find_direction`; `samples` may also be its result.
+    Parameters
+    ----------
+    model : nn.Module, ConceptModel or fitted PCX
+        A classifier. It is left as it is.
+    layer, data, samples
+        As for `find_direction`. `samples` may also be a `Direction`, whose settings then apply.
+    method : {"oblique", "p-clarc", "reactive", "a-clarc", "rr-clarc"}, default "oblique"
+        "p-clarc" moves every input to the clean level along the direction, and "reactive" only
+        those in which a classifier finds the artifact. "oblique" moves each only as far as it has
+        the artifact. "a-clarc" trains the layers above `layer` with the artifact added, and
+        "rr-clarc" with a penalty on the gradient along it.
+    steps : int, default 500
+        The number of training steps.
+    rate : float, default 0.1
+        The learning rate, relative to the size of each layer's weights.
+    penalty : float, default 1
+        The weight of the penalty in "rr-clarc".
+    random_state : int, default 0
+        The seed for training.
+    progress : bool, optional
+        Whether long work shows a progress bar. By default as for `model`.
+    **options
+        Further parameters of `find_direction`.
 
-    "p-clarc" moves every input to the clean level along the direction, and "reactive" only those in
-    which a classifier finds the artifact. "oblique" moves each only as far as it has the artifact.
-    "a-clarc" and "rr-clarc" train the layers above `layer` for `steps`: with the artifact added, or
-    with a `penalty` on the gradient along it. `rate` is relative to the size of a layer's weights.
+    Returns
+    -------
+    nn.Module
+        The corrected model, of the same class and in evaluation mode.
+
+    Examples
+    --------
+    >>> model = nn.Sequential(nn.Identity(), nn.Linear(2, 2, bias=False))
+    >>> _ = nn.init.eye_(model[1].weight)
+    >>> X = torch.tensor([[0.0, 1.0]] * 8 + [[0.0, 5.0]] * 2)  # the last two have an artifact
+    >>> corrected = correct(model, "0", X, [8, 9])
+    >>> model(X[9:]).tolist(), corrected(X[9:]).tolist()
+    ([[0.0, 5.0]], [[0.0, 1.0]])
     """
-    known = {re.sub(r"\W", "", name): name for name in METHODS} | {"reactivepclarc": "reactive"}
-    if (name := known.get(re.sub(r"[\W_]", "", str(method)).lower())) is None:
-        raise PCXError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+    method = _method_name(method)
     if not (steps > 0 and rate > 0 and penalty > 0):
         raise PCXError("steps, rate and penalty must be positive.")
-    direction = samples
-    if not isinstance(direction, Direction):
-        direction = find_direction(model, layer, data, samples, progress=progress, **options)
-    elif (
-        options
-        or layer not in (None, direction.layer.name)
-        or weights_digest(model) != direction.extractor.weights
-    ):
-        raise PCXError("The direction was found with another model, layer or options. Pass those.")
+    model = ConceptModel.of(model, progress=progress)
+    if isinstance(samples, Direction):
+        direction = samples
+        _require_same_settings(direction, model, layer, options)
+    else:
+        direction = find_direction(model, layer, data, samples, **options)
+    if progress is None:
+        progress = model.progress and direction.concept_model.progress
     with torch.inference_mode(False):
-        corrected = unwrapped_copy(model).eval()
+        corrected = unwrapped_copy(model.module).eval()
         vars(corrected).pop("hub_name", None)  # it is no longer the hub's model
-        if name not in ("a-clarc", "rr-clarc"):
-            _project(corrected, direction, name)
-        else:
-            tuning = _Tuning(direction, penalty if name == "rr-clarc" else None, random_state)
+        if method in ("a-clarc", "rr-clarc"):
+            direction.require_weights(direction.concept_model)  # training starts from its copy
+            tuning = FineTuning(direction, penalty if method == "rr-clarc" else None, random_state)
             corrected.load_state_dict(corrected.state_dict() | tuning.run(steps, rate, progress))
+        else:
+            _project(corrected, direction, method)
     return corrected
 
 
-def load(model: nn.Module, path: str | Path) -> nn.Module:
-    """A corrected model, from a file of its state dict and a model like the uncorrected one."""
+def load(model: Any, path: str | Path) -> nn.Module:
+    """Load a corrected model from a file of its state dict.
+
+    Parameters
+    ----------
+    model : nn.Module, ConceptModel or fitted PCX
+        A model of the same make as the uncorrected one. It is left as it is.
+    path : str or Path
+
+    Returns
+    -------
+    nn.Module
+        The corrected model, in evaluation mode.
+    """
+    module = ConceptModel.of(model).module
     state = read_weights(Path(path))
-    return with_weights(unwrapped_copy(model), state, path, type(model).__name__).eval()
+    return with_weights(unwrapped_copy(module), state, path, type(module).__name__).eval()
+
+
+def _method_name(method: str) -> str:
+    """The entry of `METHODS` for a spelling such as the papers' "P-ClArC"."""
+    names = {name.replace("-", ""): name for name in METHODS} | {"reactivepclarc": "reactive"}
+    letters = re.sub(r"[\W_]", "", str(method)).lower()
+    if letters not in names:
+        raise PCXError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+    return names[letters]
+
+
+def _require_same_settings(
+    direction: Direction, model: ConceptModel, layer: str | None, options: dict[str, Any]
+) -> None:
+    direction.require_weights(model)
+    if layer not in (None, direction.layer.name):
+        raise PCXError(f"The direction lies in {direction.layer.name!r}. Give that layer, or None.")
+    if options:
+        raise PCXError(f"The direction is found already. Give {list(options)} to find_direction.")
 
 
 def _project(model: nn.Module, direction: Direction, method: str) -> None:
-    layer, engine = direction.layer, direction.extractor.engine
-    if engine.layers.calls[layer.site.module] > 1:
+    """Attach the hook that shifts the layer's output along the direction."""
+    layer, layers = direction.layer, direction.extractor.engine.layers
+    if layers.calls[layer.site.module] > 1:
         raise ModelError(
             f"{layer.site.module!r} runs several times. Choose a layer that runs once."
         )
+    clean = direction.features[direction.clean]
     numbers: dict[str, Any] = {"vector": direction.vector, "level": direction.clean_level}
-    features, clean = direction.features, direction.clean
     if method == "reactive":
-        numbers["gate"] = np.append(*fit_svm(features[direction.given], features[clean]))
+        weights, bias = fit_svm(direction.features[direction.given], clean)
+        numbers["gate"] = np.append(weights, bias)
     elif method == "oblique":
-        numbers["meter"] = meter = _quietest_meter(features[clean], direction.vector)
-        numbers["level"] = (features[clean] @ meter).mean()
-    like = next(model.parameters(), torch.empty(0))
-    numbers = {
-        k: torch.tensor(v, dtype=like.dtype, device=device_of(model)) for k, v in numbers.items()
+        weights = _minimum_variance_filter(clean, direction.vector)
+        numbers["meter"] = weights
+        numbers["level"] = (clean @ weights).mean()
+    dtype = next(model.parameters(), torch.empty(0)).dtype
+    buffers = {
+        name: torch.tensor(value, dtype=dtype, device=device_of(model))
+        for name, value in numbers.items()
     }
-    part = [site for site in engine.layers.all if site[:2] == layer.site[:2]].index(layer.site)
-    layout: Any = [part, layer.batch_axis, layer.axis, int(direction.pooling == "max")]
-    attach(model.get_submodule(layer.site.module), layout, numbers)
+    parts = [site for site in layers.all if site.module == layer.site.module]
+    assert layer.batch_axis is not None and layer.axis is not None
+    by_maximum = int(direction.pooling == "max")
+    layout = [parts.index(layer.site), layer.batch_axis, layer.axis, by_maximum]
+    attach(model.get_submodule(layer.site.module), layout, buffers)
 
 
-def _quietest_meter(clean: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """The linear function that reads 1 for `vector`, and varies least among clean samples.
+def _minimum_variance_filter(clean: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """The linear function that gives 1 for `vector`, and varies least among clean samples.
 
     Ordinary samples also differ along the vector itself. Reading that, as P-ClArC does, takes
     useful evidence away with the artifact.
     """
-    count, concepts = clean.shape
+    count, channels = clean.shape
     deviations = (clean - clean.mean(0, dtype=np.float64)) / np.sqrt(count)
-    ridge = np.square(deviations).sum() / (count + concepts) or 1.0
-    meter = from_deviations(deviations, np.full(concepts, ridge), None).times(vector)
-    return meter / (meter @ vector)
-
-
-class _Tuning:
-    """Trains what lies above the layer. What lies below has run already, if its values fit."""
-
-    def __init__(self, direction: Direction, penalty: float | None, seed: int) -> None:
-        self.direction, self.penalty = direction, penalty
-        self.engine = engine = direction.extractor.engine
-        self.model = private_copy(direction.model, engine.device)
-        self.upper = UpperNetwork(self.model, engine, direction.layer, direction.source.example(2))
-        self.vector = torch.from_numpy(direction.vector).to(engine.device, engine.network.dtype)
-        self.generator = torch.Generator().manual_seed(seed)
-
-    def run(self, steps: int, rate: float, progress: bool) -> dict[str, Tensor]:
-        with own_torch_state(self.engine.device):
-            weights = self._weights_above()
-            sizes = {
-                name.rpartition(".")[0]: float(weight.detach().square().mean().sqrt())
-                for name, weight in weights.items()
-                if weight.ndim > 1
-            }
-            groups = [
-                {"params": w, "lr": rate * sizes[n.rpartition(".")[0]]} for n, w in weights.items()
-            ]
-            optimiser = torch.optim.Adam(groups)
-            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-            for _ in progress_bar("Correcting", progress, range(steps)):
-                rows = torch.randint(
-                    len(self.direction.labels), (_BATCH,), generator=self.generator
-                )
-                optimiser.zero_grad()
-                self._loss(rows.numpy()).backward()
-                optimiser.step()
-                schedule.step()
-        if not all(weight.isfinite().all() for weight in weights.values()):
-            raise ModelError("The weights became NaN or infinite. Lower rate or penalty.")
-        return {name: weight.detach() for name, weight in weights.items()}
-
-    def _weights_above(self) -> dict[str, Tensor]:
-        """Those of dense and convolutional layers that read the layer's values. Norms stay."""
-        named = dict(self.model.requires_grad_().named_parameters())
-        example = self.direction.source.example(2)
-        logits = self.upper.edited(example, torch.Tensor.detach)
-        slopes = (
-            torch.autograd.grad(logits.sum(), list(named.values()), allow_unused=True)
-            if logits.requires_grad
-            else []
-        )
-        running = {site.module: place for place, site in enumerate(self.engine.layers.all)}
-        start = running[self.direction.layer.site.module]
-        used = [name for name, slope in zip(named, slopes, strict=False) if slope is not None]
-        owners = {name.rpartition(".")[0] for name in used if named[name].ndim > 1}
-        owners = {owner for owner in owners if running.get(owner, -1) > start}
-        if not owners:
-            raise ModelError("No weights lie above this layer. Choose an earlier one, or p-clarc.")
-        self.model.requires_grad_(False)
-        return {n: w.requires_grad_() for n, w in named.items() if n.rpartition(".")[0] in owners}
-
-    def _logits(self, rows: np.ndarray, edit: Edit) -> Tensor:
-        direction = self.direction
-        if direction.activations is not None and self.upper.stands_alone:
-            logits = self.upper(edit(direction.activations[rows].to(self.vector)))
-        else:
-            inputs = direction.source.load(direction.source.indices[rows]).inputs
-            logits = self.upper.edited(inputs, edit)
-        return logits[:, direction.extractor.classes.outputs]
-
-    def _loss(self, rows: np.ndarray) -> Tensor:
-        direction, seen = self.direction, []
-        labels = torch.from_numpy(direction.labels[rows]).to(self.engine.device)
-        if self.penalty is None:
-            # Anywhere from clean to marked, so that the shift can be left out afterwards.
-            shares = torch.rand(len(rows), generator=self.generator).to(self.engine.device)
-            levels = direction.clean_level + (3 * shares - 1) * (
-                direction.artifact_level - direction.clean_level
-            )
-            logits = self._logits(
-                rows, lambda a: shifted(a, direction.pooling, self.vector, levels)
-            )
-            return functional.cross_entropy(logits, labels)
-
-        def watched(values: Tensor) -> Tensor:
-            seen.append(values.detach().requires_grad_())
-            return seen[0]
-
-        logits = self._logits(rows, watched)
-        signs = torch.randint(2, logits.shape, generator=self.generator).to(logits) * 2 - 1
-        (slopes,) = torch.autograd.grad((signs * logits).sum(), seen[0], create_graph=True)
-        # In logits for a whole artifact, so that one penalty suits every layer and network.
-        effects = direction.effects(slopes)
-        return (
-            functional.cross_entropy(logits, labels)
-            + self.penalty * effects.square().mean() / logits.shape[1]
-        )
+    ridge = np.square(deviations).sum() / (count + channels) or 1.0
+    weights = from_deviations(deviations, np.full(channels, ridge), None).times(vector)
+    return weights / (weights @ vector)

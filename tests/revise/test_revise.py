@@ -138,9 +138,11 @@ def test_bad_arguments_are_named(planted):
     run, (images, labels), *_ = planted
     data = images[:100], labels[:100]
     for samples, options, message in [
-        ([], {}, "at least one"), ([5000], {}, "no sample 5000"), ([1], {"method": "x"}, "one of"),
+        ([], {}, "at least one"),
+        ([5000], {}, "no sample 5000"),
+        ([1], {"method": "x"}, "one of"),
         (np.flatnonzero(labels[:100] == 2), {}, "All samples of a class"),
-    ]:  # fmt: skip
+    ]:
         with pytest.raises(PCXError, match=message):
             revise.correct(run.model, None, data, samples, **options)
 
