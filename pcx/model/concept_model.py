@@ -180,19 +180,23 @@ class ConceptModel:
         shared._cache = _SHARED_CACHES.setdefault(module, WeightCache())
         return shared
 
-    def with_module(self, module: nn.Module) -> "ConceptModel":
+    def with_module(self, module: "nn.Module | ConceptModel") -> "ConceptModel":
         """Use these settings for another model of the same make, such as a corrected one.
 
         Parameters
         ----------
-        module : nn.Module
+        module : nn.Module or ConceptModel
+            A `ConceptModel` gives its module and its private copies, but none of its settings.
 
         Returns
         -------
         ConceptModel
         """
         other = ConceptModel.of(self)
-        other.model, other._cache = module, WeightCache()
+        if isinstance(module, ConceptModel):
+            other.model, other._cache = module.module, module._cache
+        else:
+            other.model, other._cache = module, WeightCache()
         return other
 
     @property
@@ -218,7 +222,7 @@ class ConceptModel:
             return models_own
         return None
 
-    def open(self, data: Any, labelled: bool = False) -> Source:
+    def open(self, data: Any, labelled: bool = False, sample_ndim: int | None = None) -> Source:
         """Open data, and refuse it if it is known to be prepared unlike the training data.
 
         Parameters
@@ -227,6 +231,8 @@ class ConceptModel:
             Anything that `PCX.fit` takes.
         labelled : bool, default False
             Whether its labels will be used, so that its class folders must match too.
+        sample_ndim : int, optional
+            A tensor with so many axes is one sample. Training data, if there was any, decides.
 
         Returns
         -------
@@ -234,7 +240,8 @@ class ConceptModel:
             The samples in a fixed order. Every method takes it as data.
         """
         expected = self.expectations
-        sample_ndim = None if expected is None else len(expected.shape)
+        if expected is not None:
+            sample_ndim = len(expected.shape)
         source = open_source(data, None, self.transform, sample_ndim)
         if expected is not None:
             expected.require_met_by(source, labelled)
@@ -406,7 +413,7 @@ class ConceptModel:
             self._cache.get((engine, self.origin.id), partial(self._require_origin, engine))
         return engine
 
-    def find_layers(self, engine: Engine, names: Sequence[str] | None = None) -> list[Layer]:
+    def find_layers(self, engine: Engine, names: Sequence[str | None] | None = None) -> list[Layer]:
         """Find layers in an engine, each once; by default this model's `layers`."""
         asked = self._asked_layers() if names is None else list(names)
         found = self._find_each(engine, asked)
@@ -431,8 +438,14 @@ class ConceptModel:
         engine = self.heatmap_engine(inputs)
         names = list(dict.fromkeys(layers))
         found = dict(zip(names, self._find_each(engine, names) if names else [], strict=True))
-        with self._cache.lock, own_torch_state(engine.device):
+        with self.running_on(engine.device):
             yield Propagation(engine, inputs, found)
+
+    @contextmanager
+    def running_on(self, device: torch.device) -> Iterator[None]:
+        """Have the private copies to oneself, with gradients on and autocast off."""
+        with self._cache.lock, own_torch_state(device):
+            yield
 
     def heatmap_engine(self, example: Inputs) -> Engine:
         """Give the private copy under the composite for heatmaps."""
