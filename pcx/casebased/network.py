@@ -17,7 +17,7 @@ from pcx.casebased.parts.tree import TreeHead
 from pcx.data.classes import ClassMap
 from pcx.data.display import Display
 from pcx.data.opening import open_source
-from pcx.data.preprocessing import Preprocessing, require_normalisation
+from pcx.data.preprocessing import Preprocessing, normalisation_of, require_normalisation
 from pcx.data.sources import Source
 from pcx.errors import ModelError
 from pcx.support.limits import MAX_CLASSES
@@ -267,13 +267,11 @@ class PrototypeNetwork(nn.Module):
         Returns
         -------
         Display
-            The input values of black and white; estimated from `x` if they are not known.
+            The input values of black and white; estimated from `x` if no known ones fit it.
         """
         if self.sources is not None:
             return self.sources.display
-        if preprocessing := self.preprocessing:
-            return Display.known(list(preprocessing.mean), list(preprocessing.std))
-        return Display.estimated(x)
+        return Display.of(x, normalisation_of(self.preprocessing))
 
     def judge(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Compute class scores and prototype scores, and check that the latter are finite.

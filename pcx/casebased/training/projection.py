@@ -86,13 +86,10 @@ def _distinct_rows(distances: Tensor, cells: Tensor) -> Tensor:
 def _source_images(feed: Feed, indices: np.ndarray) -> tuple[Tensor, Display]:
     """Read images in 8 bits, with the map between those and the model's inputs."""
     batches = [main_input(b.inputs).cpu() for b in feed.plain.batches_of(indices, feed.device)]
-    if feed.plain.normalisation:
-        display = Display.known(*feed.plain.normalisation)
-    else:
-        extremes = []
-        for x in batches:
-            extremes += [x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)]
-        display = Display.estimated(torch.cat(extremes))
+    extremes = []
+    for x in batches:
+        extremes += [x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)]
+    display = Display.of(torch.cat(extremes), feed.plain.normalisation)
     return torch.cat([display.to_pixels(x).byte() for x in batches]), display
 
 
