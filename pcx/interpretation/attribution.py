@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pcx.data.classes import Classes
+from pcx.data.display import Display
 from pcx.data.maps import random_maps, resized, smoothed_maps, unit_range
 from pcx.errors import PCXError
-from pcx.interpretation.method import Method, Response, Targets
-from pcx.relevance.private import own_torch_state, private_copy
+from pcx.interpretation.explained import Explained, Response, Targets
+from pcx.interpretation.method import Method
+from pcx.relevance.engine import Engine
 from pcx.relevance.signature import plain_logits
 
 CAPTUM = ("saliency", "smoothgrad", "integrated_gradients", "gradcam", "lime", "shap")
@@ -21,43 +23,71 @@ _GRID = 7  # LIME, SHAP and RISE hide squares of such a grid
 
 
 class Attribution(Method):
-    """The one unit is the predicted class, and its score the class's probability.
+    """One map for each image. The one unit is the predicted class, scored by its probability.
 
-    `layer` is Grad-CAM's. `samples` is the number of masks for LIME, SHAP and RISE.
+    Parameters
+    ----------
+    model : nn.Module, ConceptModel or fitted PCX
+        The classifier, whose settings are inherited.
+    kind : str
+        "rise", "edges" or "random"; or with Captum "saliency", "smoothgrad",
+        "integrated_gradients", "gradcam", "lime" or "shap".
+    layer : str, optional
+        The feature map of Grad-CAM. By default that of `model`, or else the last one.
+    classes : list or dict, optional
+        As for `Method`. By default those of `model`.
+    samples : int, default 500
+        The number of masks for LIME, SHAP and RISE.
+    progress : bool, optional
+        As for `Method`. By default as for `model`.
     """
 
     has_units = False
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         kind: str,
         layer: str | None = None,
         classes: Classes = None,
         samples: int = 500,
+        *,
+        progress: bool | None = None,
     ) -> None:
         if kind not in KINDS:
             raise PCXError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
         if kind in CAPTUM and importlib.util.find_spec("captum") is None:
             raise PCXError(f'{kind} needs Captum. In a clone of pcx: pip install ".[captum]"')
-        super().__init__(model, layer, classes)
+        super().__init__(model, layer, classes, progress=progress)
         self.kind, self.samples, self.is_noise = kind, samples, kind == "random"
 
+    def choose_layers(self, engine: Engine) -> list[str | None]:
+        """Name one layer. Only to Grad-CAM does it matter which of several that is."""
+        names = self._named_layers()
+        if names and self.kind != "gradcam":
+            return [names[-1]]
+        return super().choose_layers(engine)
+
     def fields(self, layers: list[Tensor], logits: Tensor) -> list[Tensor]:
+        """Give the classes' probabilities, as one field `(samples, classes, 1, 1)`."""
         return [logits.softmax(1)[..., None, None]]
 
     def weights(self, x: Tensor, response: Response, labels: Tensor) -> Tensor:
+        """Give all weight to the class in `labels`, `(samples, classes)`."""
         return nn.functional.one_hot(labels, response.logits.shape[1]).float()
 
-    def explain(self, data: Any, top: int = 1, display: Any = None) -> Any:
+    def explain(self, data: Any, top: int = 1, display: Display | None = None) -> Explained:
+        """Explain as `Method.explain` does, but with one unit whatever `top` is."""
         return super().explain(data, 1, display)
 
     def maps(self, x: Tensor, response: Response, targets: Targets) -> Tensor:
-        network, maps = self.engine(x)[0].network, []
-        with own_torch_state(network.device), torch.random.fork_rng(devices=[]):
-            for one, label in zip(x.split(1), targets.labels.tolist(), strict=True):
-                torch.manual_seed(self.seed(one))
-                maps.append(self._map(network.place(one, fast=False), label).detach().cpu())
+        """Give the map for each sample's class, `(samples, 1, height, width)`."""
+        network = self.engine(x)[0].network
+        maps = []
+        with self.concept_model.running_on(network.device), torch.random.fork_rng(devices=[]):
+            for image, label in zip(x.split(1), targets.labels.tolist(), strict=True):
+                torch.manual_seed(self.seed(image))
+                maps.append(self._map(network.place(image, fast=False), label).detach().cpu())
         return torch.stack(maps)
 
     def _map(self, x: Tensor, label: int) -> Tensor:
@@ -90,7 +120,7 @@ class Attribution(Method):
         from captum import attr
 
         engine, (layer,) = self.engine(x)
-        model = self.made("plain", lambda: private_copy(self.model, None))
+        model = self._plain_copy()
         outputs = self.class_map(x).outputs
 
         def logits(inputs: Tensor) -> Tensor:
@@ -118,6 +148,5 @@ class Attribution(Method):
             "shap": (attr.KernelShap, hiding),
         }
         make, options = adapters[self.kind]
-        return smoothed_maps(
-            make(logits).attribute(x, target=label, **options).sum(1).relu().float()
-        )
+        attributions = make(logits).attribute(x, target=label, **options)
+        return smoothed_maps(attributions.sum(1).relu().float())

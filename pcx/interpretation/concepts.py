@@ -6,27 +6,79 @@ from torch import Tensor
 
 from pcx.data.display import smooth
 from pcx.data.maps import unit_range
-from pcx.interpretation.method import Method, Response, Targets
-from pcx.model.crp import CRP
-from pcx.relevance.engine import Engine
-from pcx.relevance.private import own_torch_state
+from pcx.errors import ModelError
+from pcx.interpretation.explained import Response, Targets
+from pcx.interpretation.method import Method
+from pcx.relevance.bases import ConceptBasis
+from pcx.relevance.engine import one_hot
+from pcx.relevance.layers import Layer
+from pcx.relevance.network import Trace
 
 
 class Concepts(Method):
-    """The channels of `layer` with the most relevance. A channel's score is its activation."""
+    """The concepts of a layer with the most relevance. A concept's score is its activation.
+
+    Parameters
+    ----------
+    model : nn.Module, ConceptModel or fitted PCX
+        The classifier. Its `composite` ranks the concepts, and its `heatmap_composite` draws
+        them. With a `basis`, the units are its codes and, last, the remainder; else channels.
+    layer, classes, progress : optional
+        As for `Method`. By default those of `model`.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 2))
+    >>> Concepts(model, "1").explain(torch.rand(4, 3, 8, 8), top=3)
+    Explained(Concepts, maps of shape (4, 3, 8, 8))
+    """
+
+    _reads_concepts = True
 
     def weights(self, x: Tensor, response: Response, labels: Tensor) -> Tensor:
-        engine = self.made("epsilon", lambda: Engine(self.model, x))
-        layers = self.made("layers", lambda: engine.select([self.layer]))
+        """Give the concept vectors for `labels`, `(samples, concepts)`."""
+        settings = self.concept_model
+        engine = settings.engine(x)
+        layers = settings.find_layers(engine, self.choose_layers(engine))
         outputs = labels.new_tensor(self.class_map(x).outputs)[labels]
-        with own_torch_state(engine.device):
-            return engine.concepts(engine.forward(x, layers), layers, outputs)[0].vectors
+        with settings.running_on(engine.device):
+            trace = engine.forward(x, layers)
+            return engine.concepts(trace, layers, one_hot(trace, outputs))[0].vectors
 
     def maps(self, x: Tensor, response: Response, targets: Targets) -> Tensor:
-        """The positive part of the heatmaps, smoothed as in the figures."""
-        crp, name = self.made("crp", lambda: CRP(self.model)), self.engine(x)[1][0].name
-        outputs, maps = self.class_map(x).outputs, []
-        for one, label, units in zip(x, targets.labels, targets.units.tolist(), strict=True):
-            found = crp.heatmaps(one[None], [{"y": [outputs[label]], name: u} for u in units])
-            maps.append([smooth(heat.clip(0), 5 / 224) for heat in found])
+        """Give the heatmaps' smoothed positive parts, `(samples, k, height, width)`."""
+        engine, (layer,) = self.engine(x)
+        name = self.choose_layers(engine)[0] or layer.name  # the spelling that the settings use
+        outputs = self.class_map(x).outputs
+        maps = []
+        for image, label, units in zip(x, targets.labels, targets.units.tolist(), strict=True):
+            conditions = [{"y": [outputs[label]], name: [unit]} for unit in units]
+            heatmaps = self.concept_model.heatmaps(image[None], conditions)
+            maps.append([smooth(heatmap.clip(0), 5 / 224) for heatmap in heatmaps])
         return unit_range(torch.from_numpy(np.array(maps)))
+
+    def _response(self, trace: Trace, layers: list[Layer], x: Tensor) -> Response:
+        if layers[0].definition is not None:
+            raise ModelError(
+                "Concepts scores each concept at a place in the image, which the groups of "
+                "concept= do not have. Define the concepts with basis=, or use channels."
+            )
+        response = super()._response(trace, layers, x)
+        if layers[0].basis is None:
+            return response
+        return response._replace(fields=[_codes(layers[0].basis, response.layers[0])])
+
+
+def _codes(basis: ConceptBasis, channels: Tensor) -> Tensor:
+    """The values of `Layer.codes`, but with the gradient that an attack on them needs."""
+    by_position = channels.float().movedim(1, -1)
+    flat = by_position.flatten(0, -2)
+    codes = basis.encode(flat)
+    if flat.requires_grad and not codes.requires_grad:
+        raise ModelError(
+            "The basis gives its codes no gradient. Make encode differentiable, or leave out the "
+            "metric 'misalignment'."
+        )
+    remainder = (flat - basis.decode(codes)).norm(dim=1, keepdim=True)
+    return torch.cat([codes, remainder], 1).unflatten(0, by_position.shape[:-1]).movedim(-1, 1)

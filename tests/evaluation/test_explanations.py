@@ -66,9 +66,11 @@ def test_pointing_games_on_known_maps():
     }
     assert np.array(list(scores.values())).tolist() == [[485 / 4950, 0], [5 / 9, 0], [1, 0]]
     for maps, masks, message in [
-        (-heat, mask, "negative"), (heat, mask[:5], "shape"), (heat, mask + 1, "trimap"),
+        (-heat, mask, "negative"),
+        (heat, mask[:5], "shape"),
+        (heat, mask + 1, "trimap"),
         (heat * np.nan, mask, "NaN"),
-    ]:  # fmt: skip
+    ]:
         with pytest.raises(PCXError, match=message):
             pointing_game(maps, masks)
 

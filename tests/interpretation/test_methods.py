@@ -70,10 +70,12 @@ def test_all_kinds_of_method_in_one_table(model, few, test):
     recipe = {"warm_up_epochs": 1, "joint_epochs": 0, "head_epochs": 0}
     patches = ProtoPNet(model, 10, prototypes_per_class=3).fit(few, **recipe)
     methods = {
-        "pcx": Concepts(model), "vebi": VEBI(model), "topics": Topics(model, steps=50),
+        "pcx": Concepts(model),
+        "vebi": VEBI(model),
+        "topics": Topics(model, steps=50),
         "particul": Particul(model, steps=20),
         **{name: Patches(patches, name) for name in ("upsampling", "prp", "smoothgrad", "random")},
-    }  # fmt: skip
+    }
     weights = [p.clone() for p in (*model.parameters(), *patches.parameters())]
     data = test[0][:4], test[1][:4]
     results = explanation_benchmark(methods, data, data[0][:, 0] > 0, train=few, top=3)

@@ -1,6 +1,7 @@
 """One protocol for all methods: each batch is explained once, and every metric reads that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pcx.data.annotations import Regions, open_annotations, visible
-from pcx.data.batches import NO_LABEL, label_array, main_input
-from pcx.data.classes import label_problem
+from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
+from pcx.data.classes import require_matching_labels
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.explanations.faithfulness import PERTURBATIONS, deletion, perturbation
@@ -20,7 +21,19 @@ from pcx.evaluation.explanations.results import PART, ExplanationResults, Pictur
 from pcx.evaluation.explanations.robustness import NotApplicable, jpeg_stability, misalignment
 from pcx.evaluation.explanations.sanity import randomisation
 from pcx.interpretation import Explained, Method, Topics
-from pcx.support.progress import progress_bar
+from pcx.interpretation.method import CPU
+
+_SAMPLES_TO_CHECK_LABELS = 50
+RegionsOf = Callable[[int], Regions]  # from a data set index
+
+
+class Scoring(NamedTuple):
+    """How every method is scored: the parameters of `explanation_benchmark`."""
+
+    metrics: Sequence[str]
+    top: int
+    probed: int
+    threshold: Threshold
 
 
 class Case(NamedTuple):
@@ -34,6 +47,7 @@ class Case(NamedTuple):
     fill: Tensor
 
     def annotated(self) -> list[Regions]:
+        """Give the regions of each sample, for a metric that cannot do without them."""
         if self.regions is None:
             raise NotApplicable("no annotations were given")
         return self.regions
@@ -97,22 +111,46 @@ def explanation_benchmark(
     probed: int = 1,
     threshold: Threshold = "otsu",
     random_state: int = 0,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> ExplanationResults:
-    """Score each method's explanations of the same random `test_samples` images.
+    """Score each method's explanations of the same random test images.
 
-    `annotations` is a folder (CUB-200's layout, trimaps or masks), or object masks
-    `(samples, height, width)` of the inputs' size. Methods that are not fitted yet learn from
-    `train`. Each image's `top` units are mapped, and the first `probed` perturbed and deleted.
+    Parameters
+    ----------
+    methods : mapping of str to Method
+        The methods by name. Each has its own model and settings.
+    test : tensor, tuple, Dataset, DataLoader or path
+        Images that can be read by index, without random augmentation.
+    annotations : path or array of shape (samples, height, width), optional
+        A folder (CUB-200's layout, trimaps or masks), or object masks of the inputs' size.
+    train : tensor, tuple, Dataset, DataLoader or path, optional
+        Methods that are not fitted yet learn from this.
+    metrics : list of str, optional
+        Some of "pointing", "coverage", "perturbation", "deletion", "jpeg", "misalignment" and
+        "randomisation". By default all.
+    test_samples : int, default 100
+        The most images to draw from `test`.
+    top : int, default 10
+        The number of each image's units that are mapped.
+    probed : int, default 1
+        The number of those that are perturbed and deleted.
+    threshold : {"otsu", "mean", "quantile"} or float, default "otsu"
+        As for `coverage`.
+    random_state : int, default 0
+        Decides which images are drawn.
+    progress : bool, optional
+        Whether long work, fitting included, shows a progress bar. By default as for each method.
+
+    Returns
+    -------
+    ExplanationResults
+        The scores of each method and sample, with tables and figures.
     """
     metrics = [metrics] if isinstance(metrics, str) else metrics
     if unknown := [name for name in metrics if name not in METRICS]:
         raise PCXError(f"There is no metric {unknown[0]!r}. These are: {', '.join(METRICS)}.")
-    if not (
-        isinstance(methods, Mapping)
-        and methods
-        and all(isinstance(m, Method) for m in methods.values())
-    ):
+    given = list(methods.values()) if isinstance(methods, Mapping) else []
+    if not given or not all(isinstance(method, Method) for method in given):
         raise PCXError("methods must map names to methods, as in {'PCX': Concepts(model)}.")
     if min(test_samples, top, probed) < 1:
         raise PCXError("test_samples, top and probed must be at least 1.")
@@ -123,48 +161,76 @@ def explanation_benchmark(
     regions = {name: _regions(annotations, source) for name, source in sources.items()}
     for method in methods.values():
         if method.needs_fit and train is not None:
-            method.fit(train)
+            with _showing_progress(method, progress):
+                method.fit(train)
         method.require_fitted()
+    scoring = Scoring(metrics, top, probed, threshold)
     results = ExplanationResults()
     for name, method in methods.items():
-        source, frames = sources[name], []
-        example = main_input(source.example(64)).float().cpu()
-        display, fill = method.display(source, example), example.mean((0, 2, 3))
-        pictures = results.pictures[name] = Pictures([], [])
-        with progress_bar(name, progress, total=source.size) as bar:
-            for batch in source.batches(torch.device("cpu")):
-                explained = method.explain(main_input(batch.inputs), top, display)
-                labels, own = label_array(batch), regions[name]
-                method.class_map(explained.inputs).require_known(labels, batch.indices)
-                case = Case(
-                    explained, None if (labels == NO_LABEL).any() else labels,
-                    own and [own(index) for index in batch.indices], probed, threshold, fill,
-                )  # fmt: skip
-                known = {
-                    "method": name,
-                    "index": batch.indices,
-                    "label": labels,
-                    "prediction": explained.labels.numpy(),
-                }
-                known |= {"file": [source.files[i] for i in batch.indices]} if source.files else {}
-                parts = [pd.DataFrame(known)]
-                for metric in metrics:
-                    try:
-                        parts.append(METRICS[metric](case))
-                    except NotApplicable as reason:
-                        results.not_applicable[name, metric] = str(reason)
-                frames.append(pd.concat(parts, axis=1))
-                pictures.add([display(x) for x in explained.inputs], explained.combined.numpy())
-                bar.update(len(labels))
-        frame = pd.concat(frames)
-        if len(frame) >= 50 and (
-            problem := label_problem(*frame[["label", "prediction"]].to_numpy().T)
-        ):
-            raise DataError(problem)
-        if isinstance(method, Topics) and (frame["label"] != NO_LABEL).all():
-            results.completeness[name] = method.completeness(source)
-        results.samples = pd.concat([results.samples, frame], ignore_index=True)
+        with _showing_progress(method, progress):
+            _add_scores(results, name, method, sources[name], regions[name], scoring)
     return results
+
+
+@contextmanager
+def _showing_progress(method: Method, progress: bool | None) -> Iterator[None]:
+    """Override the method's own setting for a while. A copy would leave the method unfitted."""
+    before = method.concept_model.progress
+    method.concept_model.progress = before if progress is None else progress
+    try:
+        yield
+    finally:
+        method.concept_model.progress = before
+
+
+def _add_scores(
+    results: ExplanationResults,
+    name: str,
+    method: Method,
+    source: Indexed,
+    regions_of: RegionsOf | None,
+    scoring: Scoring,
+) -> None:
+    example = main_input(source.example(64)).float().cpu()
+    display = method.display(source, example)
+    mean_colour = example.mean((0, 2, 3))
+
+    def score(batch: Batch) -> tuple[Explained, pd.DataFrame]:
+        labels = label_array(batch)
+        method.class_map(example).require_known(labels, batch.indices)
+        explained = method.explain(main_input(batch.inputs), scoring.top, display)
+        case = Case(
+            explained,
+            labels=None if (labels == NO_LABEL).any() else labels,
+            regions=None if regions_of is None else list(map(regions_of, batch.indices)),
+            units=scoring.probed,
+            threshold=scoring.threshold,
+            fill=mean_colour,
+        )
+        about = pd.DataFrame({"method": name, "index": batch.indices, "label": labels})
+        about["prediction"] = explained.labels.numpy()
+        if source.files:
+            about["file"] = [source.files[index] for index in batch.indices]
+        parts = [about]
+        for metric in scoring.metrics:
+            try:
+                parts.append(METRICS[metric](case))
+            except NotApplicable as reason:
+                results.not_applicable[name, metric] = str(reason)
+        return explained, pd.concat(parts, axis=1)
+
+    frames = []
+    pictures = results.pictures[name] = Pictures([], [])
+    # The metrics change images on the CPU, wherever the model runs.
+    for _, (explained, frame) in method.concept_model.run(source, score, name, CPU):
+        frames.append(frame)
+        pictures.add([display(x) for x in explained.inputs], explained.combined.numpy())
+    samples = pd.concat(frames)
+    if len(samples) >= _SAMPLES_TO_CHECK_LABELS:
+        require_matching_labels(samples["label"].to_numpy(), samples["prediction"].to_numpy())
+    if isinstance(method, Topics) and (samples["label"] != NO_LABEL).all():
+        results.completeness[name] = method.completeness(source)
+    results.samples = pd.concat([results.samples, samples], ignore_index=True)
 
 
 def _sampled(method: Method, data: Any, count: int, seed: int) -> Indexed:
@@ -174,8 +240,7 @@ def _sampled(method: Method, data: Any, count: int, seed: int) -> Indexed:
     return source.sampled(count, np.random.default_rng(seed))
 
 
-def _regions(annotations: Any, source: Indexed) -> Any:
-    """A function from a data set index to its regions, or None."""
+def _regions(annotations: Any, source: Indexed) -> RegionsOf | None:
     if annotations is None:
         return None
     if not hasattr(annotations, "regions"):

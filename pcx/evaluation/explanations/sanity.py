@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pcx.casebased import CaseBasedModel
 from pcx.interpretation import Explained, Method
+from pcx.model.concept_model import ConceptModel
 from pcx.relevance.private import unwrap
 
 STAGES = ("top", "third", "two_thirds", "all")
@@ -35,9 +36,10 @@ def randomisation(explained: Explained) -> pd.DataFrame:
     method = explained.method
     x = explained.inputs
     before = _standard_ranks(explained.maps[:, 0])
-    cascade = method.made("randomised", lambda: _cascade(method, x))
+    cascade = method.concept_model.cached("randomised", lambda: _cascade(method, x))
     table = {}
-    for name, randomised in zip(STAGES, cascade, strict=True):
+    for name, model in zip(STAGES, cascade, strict=True):
+        randomised = method.on(model)
         after = randomised.maps(x, randomised.respond(x), explained.targets(1))[:, 0].cpu()
         table[name] = (before * _standard_ranks(after)).sum(1)
     frame = pd.DataFrame(table)
@@ -51,8 +53,8 @@ def _standard_ranks(maps: Tensor) -> np.ndarray:
     return ranks / np.linalg.norm(ranks, axis=1, keepdims=True).clip(1e-12)
 
 
-def _cascade(method: Method, x: Tensor) -> list[Method]:
-    """Return the method on a randomised copy of its model, for each of the `STAGES`."""
+def _cascade(method: Method, x: Tensor) -> list[ConceptModel]:
+    """Return a randomised copy of the method's model for each of the `STAGES`."""
     model = unwrap(method.model)
     running = {site.module: place for place, site in enumerate(method.engine(x)[0].layers.all)}
     running["similarity"] = len(running)
@@ -73,5 +75,5 @@ def _cascade(method: Method, x: Tensor) -> list[Method]:
             spread = (weight - centre).square().mean().sqrt()
             noise = torch.randn(weight.shape, generator=generator).to(weight)
             weight.copy_(centre + spread * noise)
-        stages.append(method.on(changed))
+        stages.append(ConceptModel(changed))
     return stages
