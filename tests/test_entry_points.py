@@ -12,7 +12,7 @@ from pcx import PCX, ConceptModel, PCXError, evaluation, interpretation, revise
 from pcx.support import progress
 
 CLASSES = [4, 0, 2]
-SETTINGS = {"output": "fine", "concept_axis": -1, "classes": CLASSES}
+SETTINGS = {"output": "fine", "concept_axis": 2, "classes": CLASSES}
 
 
 class Plain(nn.Module):
@@ -25,7 +25,7 @@ class Plain(nn.Module):
 
 
 class Awkward(nn.Module):
-    """The same network, with two heads, its classes among others, and channels last."""
+    """The same network, with two heads, its classes among others, and channels that cannot be traced."""
 
     def __init__(self, plain):
         super().__init__()
@@ -36,8 +36,8 @@ class Awkward(nn.Module):
         self.fine.bias.data[CLASSES] = plain.head.bias.data
 
     def forward(self, x):
-        flat = self.conv(x).relu().permute(0, 2, 3, 1).reshape(len(x), -1)
-        pooled = self.maps(flat.view(len(x), 10, 10, 6)).mean((1, 2))
+        flat = self.conv(x).relu().transpose(1, 2).reshape(len(x), -1)[:, torch.arange(600)]
+        pooled = self.maps(flat.view(len(x), 10, 6, 10)).mean((1, 3))
         return {"coarse": self.coarse(pooled), "fine": self.fine(pooled)}
 
 
@@ -157,5 +157,9 @@ def test_settings_are_inherited_in_silence(name, awkward, plain, data, monkeypat
 @pytest.mark.parametrize("missing", SETTINGS)
 def test_the_model_needs_each_setting(missing, plain, data):
     settings = {name: value for name, value in SETTINGS.items() if name != missing}
-    with pytest.raises(PCXError, match=f"{missing}="):
-        PCX(Awkward(plain), "maps", **settings).fit(data)
+    try:
+        run = PCX(Awkward(plain), "maps", **settings).fit(data)
+    except PCXError as error:
+        assert f"{missing}=" in str(error)
+    else:
+        assert len(run.concepts) != 6

@@ -134,7 +134,7 @@ def test_vectors_and_heatmaps_explain_the_tasks_score(mlp):
     x = torch.randn(60, 5)
     run, margins = PCX(mlp, task=Margin()).fit(x), -mlp(x).topk(2).values.diff()[:, 0]
     np.testing.assert_allclose(run.store_.totals(), margins, atol=1e-5)
-    assert run.heatmaps(x[0], [{}]).sum() == pytest.approx(margins[0], abs=1e-5)
+    assert run.heatmaps(x[0], [{}]).sum() == pytest.approx(margins[0].item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -234,5 +234,5 @@ class Explorer:
                     for place, x, heatmap in zip(some, main_input(inputs), maps, strict=True):
                         picture = self.training.display(x)
                         crop = crop_to_concept(picture, heatmap.cpu().numpy())
-                        self._crops[*pairs[place], by] = crop
+                        self._crops[int(rows[place]), int(concepts[place]), by] = crop
                     bar.update(len(some))

@@ -29,11 +29,11 @@ class Source:
     """Samples in a fixed order, each with its data set index."""
 
     size: int | None = None  # unknown for a stream
-    transform: Any = None
+    transform: Callable[..., Any] | None = None
     class_names: list[str] | None = None
     files: list[str] | None = None  # by data set index
     root: str | None = None
-    file_transform: Any = None
+    file_transform: Callable[..., Any] | None = None
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:

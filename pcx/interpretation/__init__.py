@@ -2,8 +2,7 @@
 
 from pcx.interpretation.attribution import Attribution
 from pcx.interpretation.concepts import Concepts
-from pcx.interpretation.explained import Explained
-from pcx.interpretation.method import Method
+from pcx.interpretation.method import Explained, Method
 from pcx.interpretation.particul import CODE, Particul
 from pcx.interpretation.patches import Patches
 from pcx.interpretation.topics import Topics

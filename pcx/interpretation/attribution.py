@@ -12,8 +12,8 @@ from pcx.data.classes import Classes
 from pcx.data.display import Display
 from pcx.data.maps import random_maps, resized, smoothed_maps, unit_range
 from pcx.errors import PCXError
-from pcx.interpretation.explained import Explained, Response, Targets
-from pcx.interpretation.method import Method
+from pcx.interpretation.method import Explained, Method
+from pcx.interpretation.response import Response, Targets
 from pcx.relevance.engine import Engine
 from pcx.relevance.signature import plain_logits
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from pcx.data.display import smooth
 from pcx.data.maps import unit_range
 from pcx.errors import ModelError
-from pcx.interpretation.explained import Response, Targets
 from pcx.interpretation.method import Method
-from pcx.relevance.bases import ConceptBasis
+from pcx.interpretation.response import Response, Targets
+from pcx.relevance.bases import ConceptBasis, codes_of
 from pcx.relevance.engine import one_hot
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Trace
@@ -71,14 +71,11 @@ class Concepts(Method):
 
 
 def _codes(basis: ConceptBasis, channels: Tensor) -> Tensor:
-    """The values of `Layer.codes`, but with the gradient that an attack on them needs."""
-    by_position = channels.float().movedim(1, -1)
-    flat = by_position.flatten(0, -2)
-    codes = basis.encode(flat)
-    if flat.requires_grad and not codes.requires_grad:
+    """The codes, refused if they lack the gradient that an attack on them needs."""
+    codes = codes_of(basis, channels)
+    if channels.requires_grad and not codes.requires_grad:
         raise ModelError(
             "The basis gives its codes no gradient. Make encode differentiable, or leave out the "
             "metric 'misalignment'."
         )
-    remainder = (flat - basis.decode(codes)).norm(dim=1, keepdim=True)
-    return torch.cat([codes, remainder], 1).unflatten(0, by_position.shape[:-1]).movedim(-1, 1)
+    return codes

@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -15,13 +16,72 @@ from pcx.data.display import Display
 from pcx.data.maps import resized, unit_range
 from pcx.data.sources import Source, Stream
 from pcx.errors import MismatchError, NotFittedError, PCXError
-from pcx.interpretation.explained import Explained, Response, Targets
 from pcx.interpretation.reader import LayerReader
+from pcx.interpretation.response import Response, Targets
 from pcx.model.concept_model import ConceptModel
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Trace
 
 CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Explained:
+    """A batch with its explanations, which every metric reads.
+
+    Attributes
+    ----------
+    method : Method
+        What made the explanations.
+    inputs : Tensor of shape (samples, channels, height, width)
+    labels : Tensor of shape (samples,)
+        The predicted classes.
+    units : Tensor of shape (samples, k)
+        The weightiest units first.
+    cells, scores : Tensor of shape (samples, k)
+        The flat position of each unit's highest score, and that score.
+    weights : Tensor of shape (samples, k)
+        How much each unit speaks for the prediction. Zero marks an empty place.
+    maps : Tensor of shape (samples, k, height, width)
+        From 0 to 1.
+    all_scores : Tensor of shape (samples, all units)
+    display : Display
+        Turns inputs into pixels, and back.
+    """
+
+    method: "Method"
+    inputs: Tensor
+    labels: Tensor
+    units: Tensor
+    cells: Tensor
+    scores: Tensor
+    weights: Tensor
+    maps: Tensor
+    all_scores: Tensor
+    display: Display
+
+    def __repr__(self) -> str:
+        return f"Explained({type(self.method).__name__}, maps of shape {tuple(self.maps.shape)})"
+
+    @cached_property
+    def combined(self) -> Tensor:
+        """The weighted sum of each sample's maps, `(samples, height, width)` from 0 to 1."""
+        return unit_range((self.maps * self.weights[..., None, None]).sum(1))
+
+    def targets(self, places: int) -> Targets:
+        """Name the first units, so that `Method.maps` can draw them again.
+
+        Parameters
+        ----------
+        places : int
+            The number of units for each sample.
+
+        Returns
+        -------
+        Targets
+            The labels `(samples,)`, and the units and cells `(samples, places)`.
+        """
+        return Targets(self.labels, self.units[:, :places], self.cells[:, :places])
 
 
 class Method(LayerReader):

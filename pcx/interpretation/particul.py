@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pcx.data.classes import Classes
-from pcx.interpretation.explained import Response
 from pcx.interpretation.method import Method
+from pcx.interpretation.response import Response
 from pcx.relevance.private import own_torch_state
 from pcx.support.progress import progress_bar
 

@@ -9,8 +9,8 @@ from pcx.casebased import CaseBasedModel, ProtoTree
 from pcx.casebased.inspection.localise import localise, require_localisation
 from pcx.casebased.parts.tree import END
 from pcx.errors import ModelError
-from pcx.interpretation.explained import Response, Targets
 from pcx.interpretation.method import Method
+from pcx.interpretation.response import Response, Targets
 
 
 class Patches(Method):

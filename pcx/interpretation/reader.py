@@ -14,7 +14,7 @@ from pcx.data.display import Display
 from pcx.data.preprocessing import normalisation_of, preprocessing_of
 from pcx.data.sources import Indexed, InMemory, Source
 from pcx.errors import DataError, ModelError
-from pcx.interpretation.explained import Response
+from pcx.interpretation.response import Response
 from pcx.model.concept_model import ConceptModel
 from pcx.model.tasks import Classification, task_of
 from pcx.relevance.engine import Engine

@@ -10,8 +10,8 @@ from torch.nn import functional
 from pcx.data.batches import main_input
 from pcx.data.classes import Classes
 from pcx.errors import DataError, ModelError
-from pcx.interpretation.explained import Response
 from pcx.interpretation.method import Method
+from pcx.interpretation.response import Response
 from pcx.relevance.upper import UpperNetwork
 from pcx.support.progress import progress_bar
 

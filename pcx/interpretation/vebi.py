@@ -11,8 +11,8 @@ from zennit import types
 from pcx.data.classes import Classes
 from pcx.data.sources import Indexed
 from pcx.errors import ModelError
-from pcx.interpretation.explained import Response
 from pcx.interpretation.method import Method
+from pcx.interpretation.response import Response
 from pcx.relevance.engine import Engine
 
 _MOST_SAMPLES = 10_000

@@ -164,6 +164,11 @@ class ConceptModel:
         derived = copy.copy(model) if isinstance(model, ConceptModel) else cls(model)
         derived.origin = None
         given = {name: value for name, value in settings.items() if value is not None}
+        if "layers" in given and derived.layers is not None:  # other layers have other concepts
+            for name in ("basis", "concept", "concept_axis"):
+                option = getattr(derived, name)
+                if option is not None and not isinstance(option, Mapping):
+                    setattr(derived, name, dict.fromkeys(derived._asked_layers(), option))
         vars(derived).update(given)
         if "basis" in given or "concept" in given:
             derived.basis, derived.concept = given.get("basis"), given.get("concept")
@@ -406,9 +411,14 @@ class ConceptModel:
     def engine(self, example: Inputs, composite: str | Composite | None = None) -> Engine:
         """Give the checked private copy under a composite; by default under `composite`."""
         rules = composite or self.composite
-        options = {"device": self.device, "precision": self.precision, "output": self.output}
-        build = partial(Engine, self.module, example, rules, **options)
-        engine = self.cached(("engine", rules, *options.values()), build)
+        device, precision, output = self.device, self.precision, self.output
+
+        def build() -> Engine:
+            return Engine(
+                self.module, example, rules, device=device, precision=precision, output=output
+            )
+
+        engine = self.cached(("engine", rules, device, precision, output), build)
         if self.origin is not None:
             self._cache.get((engine, self.origin.id), partial(self._require_origin, engine))
         return engine

@@ -78,15 +78,16 @@ class Directions:
 def codes_of(basis: ConceptBasis, activations: Tensor) -> Tensor:
     """Each concept's code, and last the size of the remainder. Both have concepts on axis 1."""
     flat = _by_position(activations)
-    with torch.no_grad():
-        codes = basis.encode(flat)
-        remainder = (flat - basis.decode(codes)).norm(dim=1, keepdim=True)
+    codes = basis.encode(flat)
+    remainder = (flat - basis.decode(codes)).norm(dim=1, keepdim=True)
+    if not codes.requires_grad:  # the remainder alone would give a wrong gradient
+        remainder = remainder.detach()
     return _by_sample(torch.cat([codes, remainder], 1), activations)
 
 
 def relevance_of(basis: ConceptBasis, activations: Tensor, signal: Tensor) -> Tensor:
     """Each concept's relevance: its code, times the signal along its direction."""
-    flat, flat_signal = _by_position(activations), _by_position(signal)
+    flat, flat_signal = _by_position(activations.detach()), _by_position(signal.detach())
     with torch.no_grad():
         codes = basis.encode(flat)
     with torch.enable_grad():
@@ -112,7 +113,7 @@ def part_of(basis: ConceptBasis, activations: Tensor, concepts: list[int]) -> Te
 
 
 def _by_position(values: Tensor) -> Tensor:
-    return values.detach().float().movedim(1, -1).reshape(-1, values.shape[1])
+    return values.float().movedim(1, -1).reshape(-1, values.shape[1])
 
 
 def _by_sample(flat: Tensor, like: Tensor) -> Tensor:

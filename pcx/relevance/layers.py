@@ -65,7 +65,7 @@ class Layer:
     def codes(self, activation: Tensor) -> Tensor:
         """How active each concept is, as `(samples, concepts, positions)`."""
         channels = self.flat(activation)
-        return channels if self.basis is None else codes_of(self.basis, channels)
+        return channels if self.basis is None else codes_of(self.basis, channels).detach()
 
 
 class Layers:

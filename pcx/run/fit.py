@@ -121,7 +121,7 @@ class Fit:
 
     def state(self) -> dict[str, Any]:
         prototypes = self.prototypes
-        state = prototypes.state() | {
+        state: dict[str, Any] = prototypes.state() | {
             "layer": self.layers[0] if len(self.layers) == 1 else self.layers,
             "calibration": vars(self.calibration),
             "notes": self.notes.state(),

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -74,7 +74,7 @@ class RayPool(Pool):
 
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Yield the results in order. `function` is sent once, and a lost job is run again."""
         import ray
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +18,7 @@ class Pool:
 
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Yield the results in order. Items are taken only a little ahead, so they may be large.
 
         Close the iterator, or the process may be left with one thread.

@@ -15,7 +15,7 @@ from pcx.errors import PCXError
 from pcx.evaluation.explanations.faithfulness import as_image
 from pcx.evaluation.explanations.overlap import selected
 from pcx.interpretation import Explained
-from pcx.interpretation.explained import Response
+from pcx.interpretation.response import Response
 
 # The attack's bound and step size, under ImageNet's normalisation.
 _RADIUS = 0.4
