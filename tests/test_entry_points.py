@@ -25,7 +25,7 @@ class Plain(nn.Module):
 
 
 class Awkward(nn.Module):
-    """The same network, with two heads, its classes among others, and channels that cannot be traced."""
+    """The same network, with two heads, more outputs, and channels that cannot be traced."""
 
     def __init__(self, plain):
         super().__init__()

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pcx.data.batches import NO_LABEL, Inputs, label_array, main_input
+from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display
 from pcx.data.images import ImageFiles
+from pcx.data.labels import NO_LABEL, label_array
 from pcx.data.opening import open_source
 from pcx.data.sources import Indexed, Source, Stream
 from pcx.errors import DataError, MismatchError

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pcx.data.batches import NO_LABEL
+from pcx.data.labels import NO_LABEL
 from pcx.data.lists import read_class_names
 from pcx.errors import DataError
 from pcx.support.limits import MAX_CLASSES

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from torch.utils.data import Dataset
 
-from pcx.data.batches import NO_LABEL
+from pcx.data.labels import NO_LABEL
 from pcx.errors import DataError
 from pcx.support.limits import MAX_PIXELS
 

@@ -33,7 +33,6 @@ class Source:
     class_names: list[str] | None = None
     files: list[str] | None = None  # by data set index
     root: str | None = None
-    file_transform: Callable[..., Any] | None = None
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:
@@ -64,6 +63,11 @@ class Source:
     def first_checksums(self, count: int) -> np.ndarray:
         """Compute the checksums of the first `count` rows, which resuming needs."""
         raise NotImplementedError
+
+    @cached_property
+    def file_transform(self) -> Callable[[Image.Image], Any] | None:
+        """What turns an image file into a sample, if the transform alone does it."""
+        return None
 
     @cached_property
     def normalisation(self) -> tuple[list[float], list[float]] | None:
@@ -175,7 +179,11 @@ class Indexed(Source):
     @cached_property
     def file_transform(self) -> Callable[[Image.Image], Any] | None:
         """What turns an image file into a sample, if the transform alone does it."""
-        if not self.files or self.is_random or not isinstance(self._first, Tensor):
+        if (
+            not (self.files and self.transform)
+            or self.is_random
+            or not isinstance(self._first, Tensor)
+        ):
             return None
         image = images.read_image(self.files[self.indices[0]])
         try:

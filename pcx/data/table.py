@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from pcx.data.batches import CONTRADICTED
+from pcx.data.labels import CONTRADICTED
 from pcx.errors import MismatchError
 
 Columns = dict[str, np.ndarray]

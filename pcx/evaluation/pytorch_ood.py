@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from pcx.data.batches import label_array, main_input
+from pcx.data.batches import main_input
+from pcx.data.labels import label_array
 from pcx.data.sources import Source
 from pcx.estimator import PCX
 from pcx.prototypes.scores.external import detector_scores, pytorch_ood

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pcx.data.batches import NO_LABEL
 from pcx.data.classes import Classes, is_wordnet
+from pcx.data.labels import NO_LABEL
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns, column_rows, layer_group
 from pcx.errors import DataError, MismatchError

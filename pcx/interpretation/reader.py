@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import Classes, ClassMap, require_matching_labels
 from pcx.data.display import Display
+from pcx.data.labels import NO_LABEL, label_array
 from pcx.data.preprocessing import normalisation_of, preprocessing_of
 from pcx.data.sources import Indexed, InMemory, Source
 from pcx.errors import DataError, ModelError

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import CONTRADICTED, NO_LABEL, Batch, label_array, label_tensor
+from pcx.data.batches import Batch
 from pcx.data.classes import ClassMap
+from pcx.data.labels import CONTRADICTED, NO_LABEL, label_array, label_tensor
 from pcx.data.table import Columns, layer_group
 from pcx.errors import DataError
 from pcx.model.targets import backward_passes, checked_targets

@@ -11,8 +11,9 @@ import torch
 from sklearn.svm import LinearSVC
 from torch import Tensor, nn
 
-from pcx.data.batches import NO_LABEL, Batch, main_input
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import Classes, require_matching_labels
+from pcx.data.labels import NO_LABEL
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, MismatchError, ModelError, PCXError
 from pcx.model.concept_model import ConceptModel

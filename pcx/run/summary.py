@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pcx.data.batches import NO_LABEL
+from pcx.data.labels import NO_LABEL
 from pcx.prototypes.crossfit import FEW_SAMPLES
 from pcx.prototypes.selection import by_label
 from pcx.run.fit import Fit

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.data import WeightedRandomSampler
 
 from pcx.casebased.network import PrototypeNetwork
-from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import require_same_numbering
 from pcx.data.images import ImageFiles, require_no_strays
+from pcx.data.labels import NO_LABEL, label_array
 from pcx.data.sources import Indexed
 from pcx.data.views import random_view
 from pcx.errors import DataError

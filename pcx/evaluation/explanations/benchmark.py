@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pcx.data.annotations import Regions, open_annotations, visible
-from pcx.data.batches import NO_LABEL, Batch, label_array, main_input
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import require_matching_labels
+from pcx.data.labels import NO_LABEL, label_array
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.explanations.faithfulness import PERTURBATIONS, deletion, perturbation

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 
-from pcx.data.batches import NO_LABEL
+from pcx.data.labels import NO_LABEL
 from pcx.errors import PCXError
 from pcx.support.tables import as_markdown
 
