@@ -26,6 +26,7 @@ from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.model.cache import WeightCache
 from pcx.model.extractor import Extractor, Target
+from pcx.model.invalid import finite_example, with_invalid_rows
 from pcx.model.loading import load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
@@ -209,10 +210,11 @@ class ConceptModel:
         """The user's model. One that was given by name is loaded now."""
         if self.model is None:
             raise ModelError("This needs the model. Pass it, as in PCX.load(path, model).")
-        if isinstance(self.model, str):
-            logger.info("Loading the model %s.", self.model)
-            self.model = load_model(self.model)
-        return self.model
+        with self._cache.lock:
+            if isinstance(self.model, str):
+                logger.info("Loading the model %s.", self.model)
+                self.model = load_model(self.model)
+            return self.model
 
     @property
     def transform(self) -> Callable[..., Any] | None:
@@ -296,7 +298,8 @@ class ConceptModel:
         Yields
         ------
         Rows
-            The explained targets of one batch, in the order of the data.
+            The explained targets of one batch, in the order of the data. Without labels, a
+            sample that gives NaN has one row of NaN, with the prediction -1.
         """
         labelled = target == "label"
         source = data if isinstance(data, Source) else self.open(data, labelled)
@@ -304,6 +307,8 @@ class ConceptModel:
         extractor = model.extractor(source.example(), **keep)
         names = [layer.name for layer in extractor.layers]
         work = partial(extractor.columns, target=target)
+        if not labelled:
+            work = partial(with_invalid_rows, work)
         for _, columns in model.run(source, work, "Explaining", extractor.engine.device):
             yield Rows(MemoryTable(columns, names, {}))
 
@@ -415,7 +420,12 @@ class ConceptModel:
 
         def build() -> Engine:
             return Engine(
-                self.module, example, rules, device=device, precision=precision, output=output
+                self.module,
+                finite_example(example),
+                rules,
+                device=device,
+                precision=precision,
+                output=output,
             )
 
         engine = self.cached(("engine", rules, device, precision, output), build)

@@ -12,6 +12,7 @@ from pcx.data.classes import ClassMap
 from pcx.data.labels import CONTRADICTED, NO_LABEL, label_array, label_tensor
 from pcx.data.table import Columns, layer_group
 from pcx.errors import DataError
+from pcx.model.invalid import require_finite
 from pcx.model.targets import backward_passes, checked_targets
 from pcx.model.tasks import Classification, Targets, Task
 from pcx.relevance.engine import Engine
@@ -37,7 +38,7 @@ class Extractor:
         """The rows of a batch. With `target` "label", a misclassified row is explained twice."""
         with own_torch_state(self.engine.device):
             trace = self.engine.forward(batch.inputs, self.layers)
-            _require_finite(batch.indices, trace.logits.detach().sum(1))
+            require_finite(batch.indices, trace.logits.detach().sum(1))
             logits, found = self._targets(trace, self._task_labels(batch, target))
             labels, explained, score = _explained_classes(found)
             values = self._relevance(trace, logits, found.sample, score, self.keep_peaks)
@@ -64,7 +65,7 @@ class Extractor:
             columns["samples/label"] = _labels_if_usable(batch)
         for layer in self.layers:
             totals = columns[f"{layer_group(layer.name)}/totals"]
-            _require_finite(columns["samples/index"], torch.from_numpy(totals))
+            require_finite(columns["samples/index"], torch.from_numpy(totals))
         return columns
 
     def output_weights(self, trace: Trace, label: int | None) -> Tensor:
@@ -192,12 +193,3 @@ def _labels_if_usable(batch: Batch) -> np.ndarray:
         return label_array(batch)
     except DataError:
         return label_array(batch._replace(labels=None))
-
-
-def _require_finite(indices: np.ndarray, values: Tensor) -> None:
-    finite = values.isfinite()
-    if not finite.all():
-        raise DataError(
-            f"Sample {indices[int(finite.int().argmin())]} gives NaN or infinite values. "
-            "Check that input and the model's weights."
-        )

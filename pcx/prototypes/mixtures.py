@@ -1,5 +1,6 @@
 """The mixtures of all classes, of which only those in use are in memory."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,6 +10,7 @@ from pcx.prototypes.mixture import PrototypeMixture
 
 WHOLE_BYTES = 64_000_000  # up to this, all are read at once, and no longer need their file
 _CACHE_BYTES = 1_000_000_000
+_RECENT_LOCK = threading.Lock()  # `predict` may be called from several threads
 
 
 @runtime_checkable
@@ -47,12 +49,13 @@ class Mixtures(Mapping[int, PrototypeMixture]):
     def __getitem__(self, label: int) -> PrototypeMixture:
         if label not in self._labels:
             raise KeyError(label)
-        mixture = self._recent.pop(label, None) or PrototypeMixture.from_state(
-            self.states[str(label)]
-        )
-        self._recent[label] = mixture
-        if len(self._recent) > self._room:
-            del self._recent[next(iter(self._recent))]
+        with _RECENT_LOCK:
+            mixture = self._recent.pop(label, None)
+            if mixture is None:
+                mixture = PrototypeMixture.from_state(self.states[str(label)])
+            self._recent[label] = mixture
+            if len(self._recent) > self._room:
+                del self._recent[next(iter(self._recent))]
         return mixture
 
     def means(self, label: int) -> np.ndarray:

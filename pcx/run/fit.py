@@ -71,6 +71,7 @@ class Fit:
 
     def calibrate(self, rows: Rows) -> None:
         """Rank new scores among those of these held-out rows."""
+        rows = rows[rows.prediction >= 0]
         scores = -self.prototypes.score_samples(rows.relevance, rows.prediction, rows.evidence)
         self.prototypes.calibration_ = self.calibration = Calibration("held-out", scores)
         if self.score is not None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pcx.data.rows import Rows
 from pcx.errors import MismatchError
+from pcx.prototypes.calibration import UNSCORED
 from pcx.prototypes.scores.catalogue import score_of, title_of
 from pcx.prototypes.scores.protocol import Score, checked_scores, fitted_copy, held_out_scores
 
@@ -33,7 +34,9 @@ class ChosenScore:
     def __call__(self, rows: Rows) -> np.ndarray:
         if self._fitted is None:
             self._fitted = self._fitted_again()
-        return checked_scores(self._fitted, rows)
+        scores, is_valid = np.full(len(rows), UNSCORED), rows.prediction >= 0
+        scores[is_valid] = checked_scores(self._fitted, rows[is_valid])
+        return scores
 
     def _checked_rows(self) -> Rows:
         return self._training[:: max(1, len(self._training) // _CHECKED_ROWS)]

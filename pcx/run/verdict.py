@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pcx.data.labels import NO_LABEL
 from pcx.data.rows import Rows
 from pcx.errors import PCXError
 from pcx.prototypes.matching import NO_PROTOTYPE
@@ -42,6 +43,8 @@ def judge(
     else:
         scores = fit.score(rows)
         reasons = np.full(len(rows), f"strange by the score {fit.score.title}")
+    is_valid = labels != NO_LABEL
+    reasons = np.where(is_valid, reasons, "the input gives NaN or infinite values")
     p_values = fit.calibration.p_values(scores)
     is_outlier = p_values <= false_alarm_rate
     prototype_names, marks = fit.notes.of_samples(labels, match.prototype)
@@ -49,7 +52,7 @@ def judge(
         index=rows.index,
         file=np.full(len(scores), None) if files is None else files,
         label=labels,
-        class_name=np.array([names[label] for label in labels], object),
+        class_name=np.array([names[label] if label >= 0 else "" for label in labels], object),
         prototype=match.prototype,
         prototype_name=prototype_names,
         mark=marks,
