@@ -142,6 +142,7 @@ def test_vectors_and_heatmaps_explain_the_tasks_score(mlp):
     [
         (lambda z: z.softmax(1)[:, 0], 0, "probabilities"),
         (lambda z: z[:, 0].detach(), 0, "detach"),
+        (lambda z: (z - z.mean(0))[:, 0], 0, "depend on the batch"),
         (lambda z: z, 0, "one shape"),
         (lambda z: z[:, 0], 3, "class_names"),
     ],
@@ -219,3 +220,23 @@ def test_a_run_of_several_layers_is_drawn_and_updated(model, train, tmp_path):
     crops = run.concepts.crops([0, len(run.concepts) - 1], "activation", count=2)
     assert [len(pictures) for pictures in crops.values()] == [2, 2]
     assert len(run.store_) == 220 and run.explain(train[0][0]).plot().axes
+
+
+def test_an_edited_task_is_not_taken_for_the_stored_one(mlp, tmp_path, monkeypatch):
+    def without_margin(self, outputs, labels):
+        score, label = outputs.max(1)
+        return Targets(torch.arange(len(outputs)), label, score)
+
+    x = torch.randn(60, 5)
+    PCX(mlp, task=Margin(), store=tmp_path / "run.h5").fit(x).save(tmp_path / "run.h5")
+    monkeypatch.setattr(Margin, "targets", without_margin)
+    with pytest.raises(MismatchError, match="task"):
+        PCX.load(tmp_path / "run.h5", mlp, task=Margin())
+    with pytest.raises(MismatchError, match="task"):
+        PCX(mlp, task=Margin(), store=tmp_path / "run.h5").fit(x)
+
+
+def test_the_benchmark_never_drops_a_sample_that_has_no_target(mlp):
+    x = torch.randn(200, 5)
+    with pytest.raises(PCXError, match="exactly one target"):
+        ood_benchmark(pcx.ConceptModel(mlp, task=Positive()), x, x, {"far": x + 3})

@@ -13,6 +13,7 @@ from sklearn.preprocessing import normalize
 
 from pcx.audit import faults
 from pcx.audit.faults import Fault, Samples
+from pcx.data.labels import CONTRADICTED
 from pcx.prototypes.calibration import UNSCORED, measures_of
 from pcx.prototypes.matching import by_class, compress
 from pcx.run.fit import Fit
@@ -77,7 +78,9 @@ class Audit:
 
 def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> Audit:
     """All findings with at least `min_score`."""
-    classes = dict(by_class(store.targets))
+    # A target that the labels merely contradict belongs to no class.
+    classes = dict(by_class(np.where(store.labels == CONTRADICTED, CONTRADICTED, store.targets)))
+    classes.pop(CONTRADICTED, None)
     centres = _Centres(store, fit, classes)
     found = list(_shared_strategies(store, fit))
     found += [

@@ -177,6 +177,11 @@ class Table:
         return self._cacheable("samples/index")
 
     @cached_property
+    def sample_indices(self) -> np.ndarray:
+        """The data set index of each sample that was read, whatever its number of rows."""
+        return self._cacheable("inputs/index") if self.has("inputs/index") else self.indices
+
+    @cached_property
     def labels(self) -> np.ndarray:
         """The data's labels: -1 where there is none, -2 where they only contradict the row."""
         return self._cacheable("samples/label")

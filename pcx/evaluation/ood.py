@@ -111,6 +111,12 @@ def _scores(
         .rows()
         for title, source in zip(sets, sources, strict=True)
     ]
+    for title, rows in zip(sets, passes, strict=True):
+        if not np.array_equal(rows.index, rows.table.sample_indices):
+            raise DataError(
+                f"The benchmark compares samples, but the task does not give each of {title!r} "
+                "exactly one target. Compare the rows of run.predict with ood_metrics instead."
+            )
     scores = {}
     for title, detector in detectors.items():
         if _reads_rows(detector):

@@ -162,7 +162,7 @@ class Extraction:
             "layers": [layer.name for layer in layers],
             "concept_axes": [layer.axis or 0 for layer in layers],
             "concepts": {name: text for name, text in concepts.items() if text} or None,
-            "task": describe_task(self.extractor.task),
+            "task": describe_task(self.extractor.task, self.extractor.classes),
             "outputs": "logits, features and head" if self.extractor.keep_outputs else None,
             "composite": engine.composite,
             "precision": "bfloat16" if engine.dtype else "float32",

@@ -9,8 +9,10 @@ import numpy as np
 from torch import nn
 from zennit.core import Composite
 
+from pcx.data.classes import ClassMap
 from pcx.errors import MismatchError
-from pcx.model.tasks import Classification, Task
+from pcx.model.targets import behaviour_of
+from pcx.model.tasks import Classification, Task, task_class_names
 from pcx.relevance.bases import Directions
 from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
@@ -21,9 +23,12 @@ from pcx.store.reader import RelevanceStore
 REFIT = "Use what it was made with, or fit again."
 
 
-def describe_task(task: Task) -> str | None:
+def describe_task(task: Task, classes: ClassMap) -> str | None:
     """A task in a fingerprint. Classification is None."""
-    return None if isinstance(task, Classification) else describe_object(task)
+    if isinstance(task, Classification):
+        return None
+    n_classes = max(len(classes), len(task_class_names(task) or ()))
+    return f"{describe_object(task)}-{behaviour_of(task, len(classes.outputs), n_classes)}"
 
 
 def describe_concepts(definition: object) -> str | None:
@@ -44,6 +49,7 @@ class Origin:
     path: Path
     id: str
     fingerprint: Mapping[str, Any]
+    classes: ClassMap
     input_shape: list[int]
     probe: list[float] | None
 
@@ -51,7 +57,7 @@ class Origin:
     def of(cls, store: RelevanceStore) -> Self:
         description = store.description
         shape, probe = description["input_shape"], description["probe"]
-        return cls(store.path, store.id, store.fingerprint, shape, probe)
+        return cls(store.path, store.id, store.fingerprint, store.classes, shape, probe)
 
     def require_settings(
         self, composite: str | Composite, task: Task, definitions: Mapping[str, object]
@@ -65,7 +71,10 @@ class Origin:
         require_match(self.fingerprint, {"composite": describe(composite)}, self.path, REFIT)
         again = "A file cannot hold code, so pass the same again: PCX.load(path, model, {}=...)."
         require_match(
-            self.fingerprint, {"task": describe_task(task)}, self.path, again.format("task")
+            self.fingerprint,
+            {"task": describe_task(task, self.classes)},
+            self.path,
+            again.format("task"),
         )
         for layer, definition in definitions.items():
             stored = {"concepts": (self.fingerprint["concepts"] or {}).get(layer)}

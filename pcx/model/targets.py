@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import xxhash
 from torch import Tensor
 
 from pcx.errors import PCXError
 from pcx.model.tasks import Targets, Task
 from pcx.relevance import graph
+
+_PROBED_SAMPLES = 64
 
 
 def checked_targets(task: Task, outputs: Tensor, labels: Tensor | None, classes: int) -> Targets:
@@ -21,16 +24,44 @@ def checked_targets(task: Task, outputs: Tensor, labels: Tensor | None, classes:
     return _reordered(targets, targets.sample.to(outputs.device).argsort(stable=True))
 
 
+def behaviour_of(task: Task, n_outputs: int, n_classes: int) -> str:
+    """A checksum of the task's targets for fixed logits, which changes when its code does."""
+    with torch.inference_mode(False), torch.enable_grad():
+        sizes = torch.logspace(-1, 1.5, _PROBED_SAMPLES, dtype=torch.float64)[:, None]
+        waves = torch.arange(_PROBED_SAMPLES * n_outputs, dtype=torch.float64).square().sin()
+        logits = (sizes * waves.view(_PROBED_SAMPLES, n_outputs)).float().requires_grad_()
+        found = checked_targets(task, logits, None, n_classes)
+        digest = xxhash.xxh3_64(repr((found.sample.tolist(), found.label.tolist())).encode())
+        for _, weights in backward_passes(logits, found.sample, found.score):
+            digest.update((1024 * weights).round().long().numpy().tobytes())
+        for parity in (0, 1):
+            some = found.score[found.sample % 2 == parity].sum()
+            if torch.autograd.grad(some, logits, retain_graph=True)[0][1 - parity :: 2].any():
+                raise PCXError(
+                    f"{type(task).__name__}.targets computes one sample's score from the outputs of "
+                    "others, so verdicts would depend on the batch. Axis 0 of `outputs` is the "
+                    "samples, and axis 1 the classes."
+                )
+    return digest.hexdigest()[:8]
+
+
 def _require_contract(targets: Targets, name: str, samples: int, classes: int) -> None:
     fields = {"sample": targets.sample, "label": targets.label, "score": targets.score}
     if targets.correct is not None:
         fields["correct"] = targets.correct
+    if not isinstance(targets.truth, Targets | None):
+        raise PCXError(f"{name} must give `truth` as pcx.Targets. For a mask, use `correct`.")
     shapes = {
         field: tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         for field, values in fields.items()
     }
     if len(set(shapes.values())) > 1 or getattr(targets.sample, "ndim", 0) != 1:
-        raise PCXError(f"{name} must give tensors of the one shape (rows,), but gave {shapes}.")
+        raise PCXError(
+            f"{name} must give tensors of the one shape (rows,), but gave {shapes}. Remember that "
+            "`labels` is None in predict."
+        )
+    if targets.correct is not None and targets.correct.dtype != torch.bool:
+        raise PCXError(f"{name} must give `correct` as True or False, not {targets.correct.dtype}.")
     for field, limit in (("sample", samples), ("label", classes)):
         values = fields[field]
         is_whole = not values.is_floating_point() and values.dtype != torch.bool
@@ -60,7 +91,7 @@ def _reordered(targets: Targets, order: Tensor) -> Targets:
         sample=ordered(targets.sample).long(),
         label=ordered(targets.label).long(),
         score=ordered(targets.score),
-        correct=None if targets.correct is None else ordered(targets.correct).bool(),
+        correct=None if targets.correct is None else ordered(targets.correct),
         truth=None if targets.truth is None else _reordered(targets.truth, order),
     )
 

@@ -84,7 +84,7 @@ def task_of(given: "str | Task | None") -> Task:
     if isinstance(given, type) or not isinstance(given, Task):
         raise PCXError(
             "task must be 'auto', 'classification' or an object with a method "
-            f"targets(outputs, labels), not {given!r}."
+            f"targets(outputs, labels), not {given!r}. Of a class, pass an instance."
         )
     return given
 

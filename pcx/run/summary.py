@@ -61,7 +61,8 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
     labelled = store.labels != NO_LABEL
     basis = "fitted by predicted class"
     if store.fingerprint["target"] == "label" and labelled.any():
-        basis = f"{store.is_correct[labelled].mean():.1%} predicted correctly"
+        what = "confirmed by the labels" if store.fingerprint.get("task") else "predicted correctly"
+        basis = f"{store.is_correct[labelled].mean():.1%} {what}"
     calibration = fit.calibration
     lines = [
         f"PCX at {layers} ({concepts:,} concepts, {store.fingerprint['composite']}): "

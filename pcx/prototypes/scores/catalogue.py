@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sklearn.base import DensityMixin, OutlierMixin
+
 from pcx.errors import PCXError
 from pcx.prototypes.scores import baselines, relevance
 from pcx.prototypes.scores.external import ExternalScore
@@ -28,10 +30,16 @@ def score_of(given: Any) -> Score:
         return makers[given.lower()]() if given.lower() in makers else ExternalScore(given, {})
     if isinstance(given, tuple) and len(given) == 2:
         return ExternalScore(*given)
+    if isinstance(given, DensityMixin | OutlierMixin):
+        raise PCXError(
+            f"{type(given).__name__} takes arrays, but a score takes pcx.Rows. Wrap it in a class "
+            "whose fit(rows) and score(rows) pass on rows.relevance or rows.activations."
+        )
     if isinstance(given, type) or not isinstance(given, Score):
         raise PCXError(
             f"{given!r:.80} is not a score. Give one of {', '.join(BUILT_IN)}, the name of a "
-            "pytorch-ood detector, or an object with the methods fit(rows) and score(rows)."
+            "pytorch-ood detector, or an object with the methods fit(rows) and score(rows). Of a "
+            "class, pass an instance."
         )
     return given
 
