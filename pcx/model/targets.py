@@ -38,7 +38,7 @@ def behaviour_of(task: Task, n_outputs: int, n_classes: int) -> str:
             some = found.score[found.sample % 2 == parity].sum()
             if torch.autograd.grad(some, logits, retain_graph=True)[0][1 - parity :: 2].any():
                 raise PCXError(
-                    f"{type(task).__name__}.targets computes one sample's score from the outputs of "
+                    f"{type(task).__name__}.targets computes a sample's score from the outputs of "
                     "others, so verdicts would depend on the batch. Axis 0 of `outputs` is the "
                     "samples, and axis 1 the classes."
                 )
