@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from pcx.data.images import find_images, read_image
+from pcx.data.decoding import decode_file
+from pcx.data.images import find_images
 from pcx.data.layouts import cub_table, is_cub
 from pcx.data.preprocessing import Preprocessing
 from pcx.errors import DataError
@@ -46,7 +47,7 @@ class _Geometry:
     def __init__(self, file: Path, preprocessing: Preprocessing) -> None:
         self.file = file
         self.preprocessing = preprocessing
-        self.size = read_image(file).size
+        self.size = decode_file(file).size
         resized, left, top = preprocessing.geometry(self.size)
         self.scale = np.divide(resized, self.size)
         self.corner = np.array([left, top])
@@ -71,7 +72,9 @@ class _Geometry:
                 "mask must cover its whole, upright image."
             )
         image = Image.fromarray(mask.astype(np.uint8) * 255).resize(self.size)
-        plain = replace(self.preprocessing, mean=(0.0,), std=(1.0,), interpolation="bilinear")
+        plain = replace(
+            self.preprocessing, mean=(0.0,), std=(1.0,), interpolation="bilinear", bands=None
+        )
         return plain(image)[0].numpy() > 0.5
 
 

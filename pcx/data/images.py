@@ -2,45 +2,79 @@
 
 import os
 import unicodedata
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 from torch.utils.data import Dataset
 
+from pcx.data.decoding import decode, decode_file, is_mostly_translucent
 from pcx.data.labels import NO_LABEL
+from pcx.data.preprocessing import Preprocessing
+from pcx.data.rasters import FULL_16_BITS, Raster
 from pcx.errors import DataError
-from pcx.support.limits import MAX_PIXELS
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-    | {".ppm", ".pgm"}
+    | {".ppm", ".pgm", ".jp2", ".j2k"}
 )
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_FILES_FOR_DEPTH = 32
+_NAMES_SHOWN = 5
 
 
 def read_image(path: str | Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.size} is over the limit of {MAX_PIXELS:,} pixels")
-            return as_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(
-            f"Cannot read the image {path}: {error}. Replace or remove it, then run again."
-        ) from error
+    """Read an image file as upright 8-bit RGB, with transparent parts on white."""
+    return transformed(path, lambda image: image)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """Convert an image to upright 8-bit RGB, with transparent parts on white."""
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling them
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return transformed(image, lambda image: image)
+
+
+def transformed(image: Image.Image | str | Path, transform: Callable[[Any], Any]) -> Any:
+    """Transform an image or its file. `Preprocessing` gets all its bits; others get 8-bit RGB."""
+    if isinstance(image, Image.Image):
+        return _transformed(decode(image), transform, getattr(image, "filename", "") or "in memory")
+    return _transformed(decode_file(image), transform, image)
+
+
+def _transformed(image: Image.Image | Raster, transform: Callable[[Any], Any], name: Any) -> Any:
+    try:
+        if isinstance(transform, Preprocessing) and (transform.bands or isinstance(image, Raster)):
+            return transform(image)
+        rgb = _to_8_bits(image) if isinstance(image, Raster) else _on_white(image)
+    except DataError as error:
+        raise DataError(f"Cannot use the image {name}. {error}") from error
+    return transform(rgb)
+
+
+def _to_8_bits(raster: Raster) -> Image.Image:
+    pixels = raster.picture(3, None)
+    if np.isnan(pixels).any():
+        raise DataError("It holds NaN, which 8 bits cannot. Replace those pixels.")
+    return Image.fromarray((255 * pixels).round().astype(np.uint8))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if is_mostly_translucent(np.asarray(image.getchannel("A"))):
+            warnings.warn(
+                "An image is translucent nearly everywhere, and is read on white. If its alpha "
+                "is a measured band, such as infrared, name the bands that the model takes, as in "
+                "Preprocessing(bands=(0, 1, 2)) or --bands 0,1,2.",
+                stacklevel=2,
+            )
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert("RGB")
 
 
@@ -52,7 +86,15 @@ def _is_junk(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def _is_image(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
 def find_images(folder: Path) -> Iterator[Path]:
+    return filter(_is_image, _find_files(folder))
+
+
+def _find_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
         # A link to this folder or to one above it would be followed for ever.
@@ -60,7 +102,7 @@ def find_images(folder: Path) -> Iterator[Path]:
         wanted = [name for name in folders if not _is_junk(name) and name not in loops]
         folders[:] = sorted(wanted, key=_sort_key)
         for name in sorted(files, key=_sort_key):
-            if not _is_junk(name) and Path(name).suffix.lower() in SUFFIXES:
+            if not _is_junk(name) and name.lower() not in _SYSTEM_FILES:
                 yield Path(parent, name)
 
 
@@ -84,7 +126,26 @@ class ImageFiles(Dataset[tuple[Any, int]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         path, label = self.samples[index]
-        return self.transform(read_image(path)), label
+        image = decode_file(path)
+        if isinstance(image, Raster) and self._is_just_dark(image):
+            image = replace(image, known_range=FULL_16_BITS)
+        return _transformed(image, self.transform, path), label
+
+    def _is_just_dark(self, raster: Raster) -> bool:
+        has_range = isinstance(self.transform, Preprocessing) and self.transform.value_range
+        return not (has_range or raster.known_range) and raster.is_dim and self._fills_16_bits
+
+    @cached_property
+    def _fills_16_bits(self) -> bool:
+        """Whether most 16-bit files use their upper bits, so that a dim one is simply dark."""
+        rows = np.unique(np.linspace(0, len(self) - 1, _FILES_FOR_DEPTH).astype(int))
+        are_dim = []
+        for row in rows:
+            with suppress(DataError):  # it is reported when its turn comes
+                image = decode_file(self.samples[row][0])
+                if isinstance(image, Raster) and image.has_16_bits:
+                    are_dim.append(image.is_dim)
+        return bool(are_dim and np.mean(are_dim) <= 0.5)
 
 
 def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], Any]) -> ImageFiles:
@@ -93,11 +154,32 @@ def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], 
     for path in map(Path, paths):
         if not path.exists():
             raise DataError(f"{path} does not exist. Give an image file or a folder of images.")
-        found = list(find_images(path)) if path.is_dir() else [path]
-        if not found:
-            raise DataError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))}).")
-        files += found
+        files += _images_below(path) if path.is_dir() else [path]
     return ImageFiles([(str(file), NO_LABEL) for file in files], transform)
+
+
+def _images_below(folder: Path) -> list[Path]:
+    files = list(_find_files(folder))
+    images = [file for file in files if _is_image(file)]
+    skipped = [file.relative_to(folder) for file in files if not _is_image(file)]
+    if not images:
+        others = f" {_describe_skipped(skipped)}" if skipped else ""
+        raise DataError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).{others}")
+    if skipped:
+        warnings.warn(f"{folder}: {_describe_skipped(skipped)}", stacklevel=2)
+    return images
+
+
+def _describe_skipped(files: list[Path]) -> str:
+    kinds = Counter(file.suffix.lower() or "without a suffix" for file in files)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(_NAMES_SHOWN))
+    names = ", ".join(file.as_posix() for file in files[:_NAMES_SHOWN])
+    if len(files) > _NAMES_SHOWN:
+        names += f" and {len(files) - _NAMES_SHOWN:,} more"
+    return (
+        f"Skipped {len(files):,} file(s) in formats that pcx does not read ({counts}): {names}. "
+        "If they are images, convert them to PNG or TIFF, or read them in a Dataset."
+    )
 
 
 def image_folder(root: str | Path, transform: Callable[[Image.Image], Any]) -> ImageFiles:

@@ -1,7 +1,7 @@
 """How an image file becomes a model's input, as plain values that a run file can hold."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from pcx.data.cropping import CROP_MODES, Crop
+from pcx.data.rasters import Raster, is_deep
 from pcx.errors import DataError, MismatchError
 from pcx.support.limits import MAX_SIDE
+
+_ALWAYS_SHOWN = ("size", "resize", "mean", "std", "interpolation")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,20 @@ class Preprocessing:
         mean colour, and one means greyscale.
     interpolation : str, default="bilinear"
         The name of one of Pillow's resampling filters, such as "bicubic".
+    value_range : (float, float) or None, default=None
+        The values of black and white in images with more than 8 bits, such as (0, 4095). Values
+        beyond them are clipped. None means 0 to 65,535 for 16 bits and 0 to 1 for floating point,
+        and refuses images whose values speak against that. 8 bits always run from 0 to 255.
+    bands : tuple of int or None, default=None
+        The bands of the file that become the channels, one for each value of `mean`. They count
+        from 0, through all pages, and none is taken as transparency. None reads grey or RGB.
+    bgr : bool, default=False
+        Whether the model takes its channels in reverse. `mean` and `std` are in the model's order.
+    crop_mode : {"center", "floor", "first", "cover", "border"}, default="center"
+        "center" crops as torchvision does, and "floor" rounds the crop's corner down, as Hugging
+        Face does. "first" crops the same part before resizing. The last two keep the image's
+        proportions: "cover" resizes it to cover `resize`, and "border" to fit into `resize`, on
+        the colour `mean`.
 
     Examples
     --------
@@ -50,6 +68,10 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
+    value_range: tuple[float, float] | None = None
+    bands: tuple[int, ...] | None = None
+    bgr: bool = False
+    crop_mode: str = "center"
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -57,19 +79,46 @@ class Preprocessing:
                 object.__setattr__(self, name, tuple(value))
         if isinstance(self.size, int):
             object.__setattr__(self, "size", (self.size, self.size))
-        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
+        if self.value_range is not None:
+            object.__setattr__(self, "value_range", _checked_range(self.value_range))
+        if self.bands is not None:
+            object.__setattr__(self, "bands", _checked_bands(self.bands))
+        channels = (len(self.bands),) if self.bands else (1, 3)
+        if len(self.mean) not in channels or len(self.std) != len(self.mean) or min(self.std) <= 0:
             raise DataError(
                 f"mean {self.mean} and std {self.std} must both have three values (colour) or "
-                "one (greyscale), and std must be positive."
+                "one (greyscale), or with bands one for each, and std must be positive."
             )
+        if self.crop_mode not in CROP_MODES:
+            raise DataError(f"crop_mode must be one of {CROP_MODES}, not {self.crop_mode!r}.")
         longest = np.max([*self.size, *np.ravel(self.resize or 1)])
         if not (min(self.size) > 0 and longest <= MAX_SIDE):
             raise DataError(f"size and resize must lie between 1 and {MAX_SIDE:,} pixels.")
+
+    def __repr__(self) -> str:
+        # A store's fingerprint holds this text, so an unused setting must not change it.
+        shown = [
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in fields(self)
+            if field.name in _ALWAYS_SHOWN or getattr(self, field.name) != field.default
+        ]
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     @cached_property
     def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
         mean, std = (torch.tensor(v, dtype=torch.float32) for v in (self.mean, self.std))
         return (1 / (255 * std))[:, None, None], (-mean / std)[:, None, None]
+
+    @cached_property
+    def _crop(self) -> Crop:
+        return Crop(self.size, self.resize, self.crop_mode, self.interpolation)
+
+    @cached_property
+    def _fill(self) -> tuple[int, ...]:
+        """The colour around an image that is smaller than the crop, in the file's order."""
+        if self.crop_mode != "border":
+            return (0,) * len(self.mean)
+        return tuple(round(255 * mean) for mean in (self.mean[::-1] if self.bgr else self.mean))
 
     def geometry(self, own: tuple[int, int]) -> tuple[tuple[int, int], int, int]:
         """Compute how an image of some size is resized and cropped.
@@ -86,22 +135,9 @@ class Preprocessing:
         left, top : int
             The corner of the crop within the resized image.
         """
-        height, width = self.size
-        image_width, image_height = own
-        if isinstance(self.resize, tuple):
-            resized = self.resize[::-1]
-        else:
-            # The scale is the fraction new / old, so that sizes round as in torchvision.
-            if self.resize is not None:
-                new, old = self.resize, min(own)
-            elif height / image_height >= width / image_width:
-                new, old = height, image_height
-            else:
-                new, old = width, image_width
-            resized = (new * image_width // old, new * image_height // old)
-        return resized, round((resized[0] - width) / 2), round((resized[1] - height) / 2)
+        return self._crop.geometry(own)
 
-    def __call__(self, image: Image.Image) -> Tensor:
+    def __call__(self, image: Image.Image | Raster) -> Tensor:
         """Preprocess one image.
 
         Parameters
@@ -114,20 +150,48 @@ class Preprocessing:
         Tensor of shape (channels, height, width)
             The normalised pixels, in single precision.
         """
-        height, width = self.size
-        resized, left, top = self.geometry(image.size)
-        image = image.convert("L" if len(self.mean) == 1 else "RGB")
-        method = Image.Resampling[self.interpolation.upper()]
-        if max(resized) > 8 * max(self.size):  # a thin strip would be enlarged to gigabytes
-            box = np.array([left, top, left + width, top + height]) * image.width / resized[0]
-            image = image.resize((width, height), method, tuple(box.clip(0, image.size * 2)))
+        if isinstance(image, Raster):
+            pixels = self._crop_raster(image)
+        elif self.bands or is_deep(image):
+            pixels = self._crop_raster(Raster.of(image))
         else:
-            image = image.resize(resized, method).crop((left, top, left + width, top + height))
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
+            image = image.convert("L" if len(self.mean) == 1 else "RGB")
+            pixels = np.atleast_3d(np.asarray(self._crop(image, self._fill))).transpose(2, 0, 1)
+        pixels = (pixels[::-1] if self.bgr else pixels).astype(np.float32, order="C")
         scale, shift = self._scale_and_shift
         pixels *= scale.numpy()
         pixels += shift.numpy()
         return torch.from_numpy(pixels)
+
+    def _crop_raster(self, raster: Raster) -> np.ndarray:
+        """Resize and crop in floating point, to `(channels, height, width)` from 0 to 255."""
+        if self.bands:
+            values = raster.select(self.bands, self.value_range)
+        else:
+            values = raster.picture(len(self.mean), self.value_range)
+        channels = [
+            np.asarray(self._crop(Image.fromarray(255 * values[..., channel]), fill))
+            for channel, fill in enumerate(self._fill)
+        ]
+        return np.stack(channels).clip(0, 255)  # some filters overshoot
+
+
+def _checked_range(value_range: Any) -> tuple[float, float]:
+    ends = np.ravel(value_range)
+    are_numbers = ends.dtype.kind in "iuf" and np.isfinite(ends).all()
+    if not (are_numbers and len(ends) == 2 and ends[0] < ends[1]):
+        raise DataError(
+            f"value_range must be the value of black and the larger one of white, such as "
+            f"(0, 4095), not {value_range!r}."
+        )
+    return float(ends[0]), float(ends[1])
+
+
+def _checked_bands(bands: Any) -> tuple[int, ...]:
+    numbers = np.ravel(bands)
+    if numbers.dtype.kind not in "iu" or numbers.min() < 0:
+        raise DataError(f"bands must be whole numbers from 0, such as (0, 1, 2), not {bands!r}.")
+    return tuple(numbers.tolist())
 
 
 def preprocessing_of(model: nn.Module) -> Preprocessing | None:
@@ -139,16 +203,30 @@ def preprocessing_of(model: nn.Module) -> Preprocessing | None:
     config = getattr(model, "pretrained_cfg", None)
     if not isinstance(config, dict) or "input_size" not in config:
         return None
+    return from_timm_config(config)
+
+
+def from_timm_config(config: dict[str, Any]) -> Preprocessing:
+    """Translate the settings from which timm builds a model's transform."""
     height, width = config["input_size"][1:]
-    crop_share = config.get("crop_pct", 0.875)
+    crop_share = config.get("crop_pct") or 0.875
     scaled = int(height / crop_share), int(width / crop_share)
-    squash = config.get("crop_mode") == "squash" or height != width
+    resize: int | tuple[int, int] = scaled
+    if config.get("crop_mode") == "border":
+        crop_mode = "border"
+    elif config.get("crop_mode") == "squash":
+        crop_mode = "center"
+    elif height != width:
+        crop_mode = "cover"
+    else:
+        crop_mode, resize = "center", scaled[0]
     return Preprocessing(
         (height, width),
-        scaled if squash else scaled[0],
+        resize,
         tuple(config["mean"]),
         tuple(config["std"]),
         config.get("interpolation", "bicubic"),
+        crop_mode=crop_mode,
     )
 
 
@@ -180,7 +258,10 @@ def require_normalisation(fitted: Any, now: Any) -> None:
         return
     pairs = zip(fitted, now, strict=True)
     # One value may stand for every channel.
-    if not all(np.allclose(np.resize(a, 3), np.resize(b, 3), atol=1e-3) for a, b in pairs):
+    channels = max(np.size(values) for values in (*fitted, *now))
+    if not all(
+        np.allclose(np.resize(a, channels), np.resize(b, channels), atol=1e-3) for a, b in pairs
+    ):
         raise MismatchError(
             f"The training data had other preprocessing: mean and deviation {list(fitted)}, but "
             f"this data has {list(now)}. Give both the same."
@@ -192,7 +273,7 @@ def as_preprocessing(transform: Any, image: Image.Image) -> Preprocessing | None
     if isinstance(transform, Preprocessing):
         return transform
     expected = transform(image) if callable(transform) else None
-    if not isinstance(expected, Tensor) or expected.ndim != 3:
+    if not isinstance(expected, Tensor) or expected.ndim != 3 or len(expected) not in (1, 3):
         return None
     steps = {type(step).__name__: step for step in getattr(transform, "transforms", ())}
     known = {"Resize", "CenterCrop", "Normalize", "Grayscale", "ToImage", "ToDtype"}
