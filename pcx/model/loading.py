@@ -1,23 +1,27 @@
 """Models by name: from timm, torchvision, Hugging Face, or a Python file."""
 
 import importlib.util
-import pickle
+import os
 import re
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pcx.data.preprocessing import Preprocessing
 from pcx.errors import ModelError
-from pcx.relevance.shift import restore_shifts
+from pcx.model.checkpoints import Checkpoint, read_weights
+from pcx.model.processors import from_image_processor
+from pcx.model.weights import weights_for, with_weights
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# The last layers of the heads that only serve these networks' training.
+_AUXILIARY_HEADS = {"inception_v3": ["AuxLogits.fc"], "googlenet": ["aux1.fc2", "aux2.fc2"]}
 _FORMS = (
     "Give timm/NAME, a torchvision name such as resnet18, a Hugging Face name such as "
     "microsoft/resnet-50, or FILE.py:FUNCTION."
@@ -35,7 +39,8 @@ def load_model(
         `timm/NAME`, a torchvision name such as "resnet18", a Hugging Face `OWNER/NAME`, or
         `FILE.py:FUNCTION`. The last form runs that file and calls the function.
     weights : str, Path or None, default=None
-        A state dict (`.pt` or `.safetensors`) to use in place of the pretrained weights.
+        A state dict or a training checkpoint (`.pt`, `.ckpt` or `.safetensors`) to use in place
+        of the pretrained weights. `FILE:PREFIX` picks one of several networks in it.
     pretrained : bool, default=True
         Whether to download pretrained weights if `weights` is None. Without either, the weights
         of a timm or torchvision model are random.
@@ -50,28 +55,15 @@ def load_model(
     ModelError
         If the model cannot be loaded, or the weights do not fit it.
     """
-    state = None if weights is None else read_weights(Path(weights))
+    checkpoint = None if weights is None else read_weights(Path(weights))
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         model = _from_file(Path(file), function)
     else:
-        model = _from_hub(name, state, pretrained and state is None)
-    if state is not None:
-        model = with_weights(model, state, weights, name)
+        model = _from_hub(name, checkpoint, pretrained and checkpoint is None)
+    if checkpoint is not None:
+        model = with_weights(model, checkpoint, weights, name)
     return model.eval()
-
-
-def with_weights(model: nn.Module, state: Mapping[str, Tensor], path: Any, name: str) -> nn.Module:
-    """Load a state dict into `model`. `path` and `name` only serve the error message."""
-    try:
-        restore_shifts(model, state)
-        model.load_state_dict(state)
-    except (RuntimeError, AttributeError) as error:
-        raise ModelError(
-            f"{path} does not fit {name}. Name the model that the weights were saved "
-            f"from. {str(error)[:400]}"
-        ) from error
-    return model
 
 
 def is_hub_name(name: object) -> bool:
@@ -79,13 +71,53 @@ def is_hub_name(name: object) -> bool:
     return isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
 
 
-def _from_hub(name: str, state: Mapping[str, Tensor] | None, download: bool) -> nn.Module:
+def _from_hub(name: str, checkpoint: Checkpoint | None, download: bool) -> nn.Module:
     if not is_hub_name(name) or name.endswith(".py"):
         raise ModelError(f"{name!r} does not name a model. {_FORMS}")
+    if checkpoint is None:
+        return _build(name, {}, download)
+    # A fine-tuned head has its own number of classes: most often that of the last matrix.
+    matrices = [tensor for tensor in checkpoint.largest.values() if tensor.ndim > 1]
+    model = _build(name, {"num_classes": len(matrices[-1])} if matrices else {}, download)
+    state = weights_for(model, checkpoint).state
+    _fit_auxiliary_heads(model, name, state)
+    classes = _other_class_count(model, state)
+    if classes is not None:
+        model = _build(name, {"num_classes": classes}, download)
+        _fit_auxiliary_heads(model, name, state)
+    if getattr(model, "transform_input", False) and len(state.get("fc.weight", ())) != 1000:
+        warnings.warn(
+            f"A weights file does not say whether {name} had transform_input. It is on, as in a "
+            "network that was fine-tuned from torchvision's weights. If yours was trained from "
+            "scratch, build it in FILE.py:FUNCTION.",
+            stacklevel=3,
+        )
+    return model
+
+
+def _other_class_count(model: nn.Module, state: dict[str, Tensor]) -> int | None:
+    """Find the number of classes in the weights, if the model's head has another."""
+    for key, tensor in reversed(model.state_dict().items()):
+        saved = state.get(key, tensor)
+        if tensor.ndim > 1 and saved.shape[1:] == tensor.shape[1:] and len(saved) != len(tensor):
+            return len(saved)
+    return None
+
+
+def _fit_auxiliary_heads(model: Any, name: str, state: dict[str, Tensor]) -> None:
+    """Remove the heads that the weights lack. The others may have kept ImageNet's classes."""
+    for layer in _AUXILIARY_HEADS.get(name.removeprefix("torchvision/").lower(), ()):
+        head, last = layer.split(".")
+        weight = state.get(f"{layer}.weight")
+        if weight is None:
+            setattr(model, head, None)
+            model.aux_logits = False
+        else:
+            setattr(getattr(model, head), last, nn.Linear(weight.shape[1], len(weight)))
+
+
+def _build(name: str, classes: dict[str, int], download: bool) -> nn.Module:
     owner, _, short = name.rpartition("/")
-    # A fine-tuned head has its own number of classes: that of the last matrix in the weights.
-    matrices = [tensor for tensor in (state or {}).values() if tensor.ndim > 1]
-    classes = {"num_classes": len(matrices[-1])} if matrices else {}
     try:
         if owner == "timm":
             model = _from_timm(short, classes, download)
@@ -120,7 +152,11 @@ def _from_torchvision(name: str, classes: dict[str, int], download: bool) -> nn.
     from torchvision import models
 
     default = models.get_model_weights(name).DEFAULT
-    model = models.get_model(name, weights=default if download else None, **classes)
+    options = {}
+    if name.lower() in _AUXILIARY_HEADS and not download:
+        # torchvision transforms the input only if it loads the weights itself.
+        options = {"transform_input": True, "init_weights": not classes}
+    model = models.get_model(name, weights=default if download else None, **classes, **options)
     if download:
         model.class_names = default.meta["categories"]
     preset = default.transforms()
@@ -140,32 +176,32 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
     head = {}
     if classes:
         head = {"num_labels": classes["num_classes"], "ignore_mismatched_sizes": True}
-    model = transformers.AutoModelForImageClassification.from_pretrained(
-        name, trust_remote_code=False, use_safetensors=True, **head
-    )
+    # Before torch 2.10, loading a pickle can run code even with weights_only.
+    use_safetensors = True if torch.__version__ < "2.10" else None
+    with _without_conversion_service():
+        model = transformers.AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, use_safetensors=use_safetensors, **head
+        )
     if not classes:
         model.class_names = [
             text.split(",")[0] for _, text in sorted(model.config.id2label.items())
         ]
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    model.preprocessing = _from_image_processor(processor)
+    model.preprocessing = from_image_processor(processor)
     return model
 
 
-def _from_image_processor(processor: Any) -> Preprocessing:
-    """Translate the settings of a Hugging Face image processor."""
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    resize: int | tuple[int, int] = size.get("shortest_edge") or (size["height"], size["width"])
-    final = resize if isinstance(resize, tuple) else (resize, resize)
-    if getattr(processor, "do_center_crop", False):
-        final = (processor.crop_size["height"], processor.crop_size["width"])
-    elif getattr(processor, "crop_pct", None) and isinstance(resize, int):
-        resize = int(resize / processor.crop_pct) if resize < 384 else final
-    method = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}[int(processor.resample)]
-    if not processor.do_normalize:
-        return Preprocessing(final, resize, (0, 0, 0), (1, 1, 1), method)
-    mean, std = tuple(processor.image_mean), tuple(processor.image_std)
-    return Preprocessing(final, resize, mean, std, method)
+@contextmanager
+def _without_conversion_service() -> Iterator[None]:
+    """Keep transformers from asking a third service to convert weights, with the user's token."""
+    variable = "DISABLE_SAFETENSORS_CONVERSION"
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(variable, None)
 
 
 def _from_file(path: Path, function: str) -> nn.Module:
@@ -188,37 +224,3 @@ def _from_file(path: Path, function: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ModelError(f"{function}() must return an nn.Module, not {type(model).__name__}.")
     return model
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read a state dict from a file, without running any code from it."""
-    if not path.is_file():
-        raise ModelError(f"There is no weights file {path}. Check the path.")
-    remedy = "Save them with torch.save(model.state_dict(), path)."
-    try:
-        if path.suffix.lower() == ".safetensors":
-            state = load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        OSError,
-        KeyError,
-        SafetensorError,
-    ) as error:
-        raise ModelError(
-            f"{path} is damaged, or holds objects whose loading could run code. pcx reads only "
-            f"plain weights. {remedy}"
-        ) from error
-    for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
-        inner = state.get(key) if isinstance(state, Mapping) else None
-        if isinstance(inner, Mapping):
-            state = dict(inner)
-    if not isinstance(state, Mapping) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise ModelError(f"{path} does not hold a model's weights. {remedy}")
-    for wrapper in ("module.", "_orig_mod."):
-        if all(key.startswith(wrapper) for key in state):
-            state = {key.removeprefix(wrapper): value for key, value in state.items()}
-    return dict(state)
