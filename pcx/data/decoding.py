@@ -47,11 +47,9 @@ def decode_file(path: str | Path) -> Image.Image | Raster:
 
 def decode(image: Image.Image) -> Image.Image | Raster:
     """Turn an image upright. If Pillow has yet to load it, first rescue what it would lose."""
-    is_unread_file = getattr(image, "tile", None) and getattr(image, "filename", None)
-    if is_unread_file and image.tell() == 0:
-        raster = _beyond_pillow(image)
-        if raster is not None:
-            return raster
+    raster = beyond_pillow(image)
+    if raster is not None:
+        return raster
     image.load()
     if is_deep(image):
         return _upright(Raster.of(image), _orientation(image))
@@ -90,8 +88,11 @@ def _upright(raster: Raster, orientation: Any) -> Raster:
     return replace(raster, values=values)
 
 
-def _beyond_pillow(image: Any) -> Raster | None:
-    """Read the file of an opened image in full, or return None if Pillow does that."""
+def beyond_pillow(image: Any) -> Raster | None:
+    """Read the file of an image that was only opened, or return None if Pillow loses nothing."""
+    is_unread_file = getattr(image, "tile", None) and getattr(image, "filename", None)
+    if not is_unread_file or image.tell() > 0:  # a later page was chosen on purpose
+        return None
     if image.format == "TIFF":
         return None if _is_ordinary_tiff(image) else _read_tiff(image.filename)
     if image.format == "PPM":
@@ -102,7 +103,10 @@ def _beyond_pillow(image: Any) -> Raster | None:
 
         read = imagecodecs.png_decode if is_deep_png else imagecodecs.jpeg2k_decode
         values = np.atleast_3d(read(Path(image.filename).read_bytes()))
-        return None if values.dtype == np.uint8 else _upright(Raster(values), _orientation(image))
+        if values.dtype == np.uint8:
+            return None
+        with Image.open(image.filename) as again:  # reading EXIF would load the caller's image
+            return _upright(Raster(values), _orientation(again))
     # The further frames of a camera's JPEG (MPO) are previews of the same picture.
     if image.format != "MPO" and getattr(image, "is_animated", False):
         warnings.warn(

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pcx.data.cropping import CROP_MODES, Crop
+from pcx.data.decoding import beyond_pillow
 from pcx.data.rasters import Raster, is_deep
 from pcx.errors import DataError, MismatchError
 from pcx.support.limits import MAX_SIDE
@@ -150,6 +151,7 @@ class Preprocessing:
         Tensor of shape (channels, height, width)
             The normalised pixels, in single precision.
         """
+        image = beyond_pillow(image) or image
         if isinstance(image, Raster):
             pixels = self._crop_raster(image)
         elif self.bands or is_deep(image):

@@ -85,7 +85,8 @@ def _colours(processor: Any, size: tuple[int, int]) -> Preprocessing:
         for colour in ("black", "white", "red")
     )
     measured = np.array([-black, np.ones(3)]) / (white - black)
-    mean, std = (0, 0, 0), (1, 1, 1)
+    mean: tuple[float, ...] = (0, 0, 0)
+    std: tuple[float, ...] = (1, 1, 1)
     if getattr(processor, "do_normalize", False):
         declared = processor.image_mean, processor.image_std
         mean, std = (tuple(np.broadcast_to(values, 3).tolist()) for values in declared)

@@ -91,8 +91,12 @@ def test_a_known_scale_needs_no_name(tmp_path, name, bands, dtype, white, option
     values = (scene(*bands) * 0.9 * white).astype(dtype)
     path = write(tmp_path / name, values, **options)
     np.testing.assert_allclose(read(path, COLOUR if bands else GREY), values / white, atol=1e-6)
-    with Image.open(write(tmp_path / "b.png", (scene(3) * 65535).astype("u2"))) as unread:
+
+
+def test_an_opened_image_keeps_the_bits_that_pillow_would_drop(tmp_path):
+    with Image.open(write(tmp_path / "a.png", (scene(3) * 65535).astype("u2"))) as unread:
         np.testing.assert_allclose(read(unread, COLOUR), scene(3), atol=2e-5)
+        np.testing.assert_allclose(COLOUR(unread).permute(1, 2, 0), scene(3), atol=2e-5)
 
 
 def test_resizing_keeps_more_than_8_bits():
@@ -229,6 +233,21 @@ def test_the_text_in_fingerprints_holds_only_new_settings_that_are_used():
     assert "value_range=(0.0, 4095.0)" in repr(replace(GREY, value_range=[0, 4095]))
 
 
+def test_a_run_keeps_its_bands_and_range(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.ReLU(), nn.Flatten(), nn.Linear(840, 2))
+    values = np.random.default_rng(0).integers(0, 4096, (30, 12, 16, 4)).astype("u2")
+    (tmp_path / "scans").mkdir()
+    for i, image in enumerate(values):
+        write(tmp_path / f"scans/{i:02}.tif", image, extrasamples=["unspecified"])
+    settings = {"mean": (0,) * 4, "std": (1,) * 4, "bands": range(4), "value_range": (0, 4095)}
+    fitted = pcx.PCX(model, preprocessing=replace(COLOUR, **settings), unlabelled=True)
+    fitted.fit(tmp_path / "scans").save(tmp_path / "run.h5")
+    run = pcx.PCX.load(tmp_path / "run.h5", model)
+    expected = run.transform(torch.tensor(values / 4095).float().permute(0, 3, 1, 2))
+    np.testing.assert_allclose(run.transform(tmp_path / "scans"), expected, atol=1e-4)
+
+
 def test_the_command_line_keeps_the_range_in_the_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(
@@ -245,10 +264,11 @@ def test_the_command_line_keeps_the_range_in_the_run(tmp_path, monkeypatch):
     expected = run.transform(torch.tensor(values / 4095).float()[:, None])
     np.testing.assert_allclose(run.transform("scans"), expected, atol=1e-4)
 
-    write(tmp_path / "wide.png", values[0] * 2)
+    write(tmp_path / "narrow.png", values[0].T.copy())
+    write(tmp_path / "wide.png", values[0].T.copy() * 2)
     words = "predict run.h5 --model net.py:build"
-    app([*words.split(), "scans/00.png", "--out", "a.csv"], standalone_mode=False)
+    app([*words.split(), "narrow.png", "--out", "a.csv"], standalone_mode=False)
     wide = ["wide.png", "--value-range", "0,8190", "--out", "b.csv"]
     app([*words.split(), *wide], standalone_mode=False)
-    same = (tmp_path / "b.csv").read_text().replace("wide.png", "scans/00.png")
+    same = (tmp_path / "b.csv").read_text().replace("wide.png", "narrow.png")
     assert same == (tmp_path / "a.csv").read_text()
