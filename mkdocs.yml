@@ -7,6 +7,7 @@ nav:
   - index.md
   - How to:
       - validation.md
+      - inputs.md
       - explaining.md
       - audit.md
       - revise.md

@@ -40,6 +40,8 @@ def ood(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    value_range: options.ValueRange = None,
+    bands: options.Bands = None,
     device: options.Device = None,
     precision: options.Precision = "float32",
 ) -> None:
@@ -52,7 +54,10 @@ def ood(
     from pcx.support.tables import write_table
 
     results = ood_benchmark(
-        {name: options.open_model(name, weights, size, mean, std) for name in model},
+        {
+            name: options.open_model(name, weights, size, mean, std, value_range, bands)
+            for name in model
+        },
         train,
         test,
         ood_sets,
@@ -128,6 +133,8 @@ def evaluate(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    value_range: options.ValueRange = None,
+    bands: options.Bands = None,
     device: options.Device = None,
 ) -> None:
     """Score the explanations of each --method; without one, the prototypes of each layer."""
@@ -142,7 +149,9 @@ def evaluate(
         )
     from pcx.cli.classes import classes_for
 
-    network = options.open_model(model, weights, size, mean, std) if model else None
+    network = (
+        options.open_model(model, weights, size, mean, std, value_range, bands) if model else None
+    )
     outputs = classes_for(classes, train or test)
     device = options.pick_device(device)
     if method:

@@ -30,6 +30,8 @@ def fit(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    value_range: options.ValueRange = None,
+    bands: options.Bands = None,
     device: options.Device = None,
     precision: options.Precision = "float32",
     random_state: Annotated[int, Option(min=0, help="The seed.")] = 0,
@@ -48,7 +50,7 @@ def fit(
     from pcx.store.runs import holds_run
     from pcx.support.files import side_file
 
-    network = options.open_model(model, weights, size, mean, std)
+    network = options.open_model(model, weights, size, mean, std, value_range, bands)
     source = open_source(data, network)
     mapping = parse_classes(classes, source.class_names)
     earlier = PCX.load(out) if not overwrite and out.exists() and holds_run(out) else None
@@ -129,6 +131,8 @@ def predict(
     weights: options.Weights = None,
     data: options.Moved = None,
     false_alarm_rate: Annotated[float | None, Option(help="By default that of the run.")] = None,
+    value_range: options.ValueRange = None,
+    bands: options.Bands = None,
     device: options.Device = None,
 ) -> None:
     """Say for each image whether its prediction is an ordinary one."""
@@ -137,6 +141,7 @@ def predict(
     fitted = options.open_run(run, model, weights, device, data)
     if false_alarm_rate is not None:
         fitted.false_alarm_rate = false_alarm_rate
+    options.change_reading(fitted, value_range, bands)
     result = fitted.predict(images)
     if out is not None:
         result.to_csv(out)
@@ -154,6 +159,8 @@ def layers(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    value_range: options.ValueRange = None,
+    bands: options.Bands = None,
     device: options.Device = None,
 ) -> None:
     """List the layers that can be explained, and how much of the logit reaches each."""
@@ -162,7 +169,7 @@ def layers(
 
     from pcx.model.check import check
 
-    network = options.open_model(model, weights, size, mean, std)
+    network = options.open_model(model, weights, size, mean, std, value_range, bands)
     noise = Image.fromarray(
         np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
     )

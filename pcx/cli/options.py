@@ -45,6 +45,10 @@ Precision = Annotated[str, Option(help="float32, or bfloat16 for speed.")]
 Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
 Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
 Std = Annotated[str | None, Option(help="Channel deviations, like --mean.")]
+ValueRange = Annotated[
+    str | None, Option(help="Black and white in images with more than 8 bits, as 0,4095.")
+]
+Bands = Annotated[str | None, Option(help="The bands or pages that the model takes, as 0,1,2.")]
 
 
 def pick_device(device: str | None) -> str:
@@ -103,7 +107,13 @@ def _load(name: str, weights: Path | None) -> "nn.Module":
 
 
 def open_model(
-    name: str, weights: Path | None, size: int | None, mean: str | None, std: str | None
+    name: str,
+    weights: Path | None,
+    size: int | None,
+    mean: str | None,
+    std: str | None,
+    value_range: str | None = None,
+    bands: str | None = None,
 ) -> "nn.Module":
     """The model, with its own preprocessing changed by the options that were given."""
     from dataclasses import replace
@@ -119,13 +129,36 @@ def open_model(
             "pcx.Preprocessing(...) in its function."
         )
     changes: dict[str, Any] = {"size": (size, size), "resize": size} if size else {}
-    for key, text in (("mean", mean), ("std", std)):
-        try:
-            changes |= {key: tuple(map(float, text.split(",")))} if text else {}
-        except ValueError:
-            raise DataError(f"--{key} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
+    changes |= _preprocessing_changes(mean=mean, std=std, value_range=value_range, bands=bands)
     model.preprocessing = replace(models_own or Preprocessing(), **changes)  # type: ignore[assignment]
     return model
+
+
+def _preprocessing_changes(**texts: str | None) -> dict[str, Any]:
+    """Read the options that were given as lists of numbers."""
+    changes = {}
+    for key, text in texts.items():
+        number, example = (int, "0,1,2") if key == "bands" else (float, "0.5,0.5,0.5")
+        try:
+            if text:
+                changes[key] = tuple(map(number, text.split(",")))
+        except ValueError:
+            example = "0,4095" if key == "value_range" else example
+            option = key.replace("_", "-")
+            raise DataError(f"--{option} takes numbers such as {example}, not {text!r}.") from None
+    return changes
+
+
+def change_reading(run: "PCX", value_range: str | None, bands: str | None) -> None:
+    """Read new image files with another range, or other bands, than the training images."""
+    from dataclasses import replace
+
+    from pcx.data.preprocessing import Preprocessing
+
+    changes = _preprocessing_changes(value_range=value_range, bands=bands)
+    model = run.concept_model_
+    if changes and isinstance(model.transform, Preprocessing):
+        model.preprocessing = replace(model.transform, **changes)
 
 
 def open_run(

@@ -122,7 +122,7 @@ def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> S
         return Indexed(images.image_folder(data, transform))
     items = data if isinstance(data, list | tuple) else [data]
     if _all_of(items, Image.Image):
-        return Indexed([transform(images.as_rgb(image)) for image in items])
+        return Indexed([images.transformed(image, transform) for image in items])
     return Indexed(images.image_files(items, transform))
 
 

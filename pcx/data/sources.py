@@ -185,15 +185,20 @@ class Indexed(Source):
             or not isinstance(self._first, Tensor)
         ):
             return None
-        image = images.read_image(self.files[self.indices[0]])
+        is_plain = isinstance(self.transform, Preprocessing)
+        if is_plain and isinstance(self.dataset, images.ImageFiles):
+            return self.transform
+        file = self.files[self.indices[0]]
         try:
-            again = self.transform(image)
+            again = images.transformed(file, self.transform)
         except (TypeError, RuntimeError, ValueError):  # it expects what a custom loader gives
             return None
         same = isinstance(again, Tensor) and again.shape == self._first[0].shape
         if not same or not torch.allclose(again.float(), self._first[0].float(), atol=1e-4):
             return None
-        return as_preprocessing(self.transform, image) or self.transform
+        if is_plain:
+            return self.transform
+        return as_preprocessing(self.transform, images.read_image(file)) or self.transform
 
     @cached_property
     def normalisation(self) -> tuple[list[float], list[float]] | None:

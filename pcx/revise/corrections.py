@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from pcx.errors import ModelError, PCXError
+from pcx.model.checkpoints import read_weights
 from pcx.model.concept_model import ConceptModel
-from pcx.model.loading import read_weights, with_weights
+from pcx.model.weights import with_weights
 from pcx.prototypes.precision import from_deviations
 from pcx.relevance.private import device_of, unwrapped_copy
 from pcx.relevance.shift import attach
