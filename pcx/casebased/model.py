@@ -14,8 +14,9 @@ from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Recipe, TrainableNetwork
 from pcx.casebased.training.projection import project
 from pcx.casebased.training.trainer import train
-from pcx.data.batches import main_input
+from pcx.data.batches import Batch, main_input
 from pcx.model.inference import fast_inference
+from pcx.model.passes import BatchLimit
 from pcx.relevance.private import device_of
 from pcx.support.progress import progress_bar
 
@@ -110,10 +111,15 @@ class CaseBasedModel(TrainableNetwork):
         """
         source = self.open(data)
         extract = fast_inference(self.extractor)
+        limit = BatchLimit()
+
+        def judge(batch: Batch) -> list[np.ndarray]:
+            return [part.cpu().numpy() for part in self.judge(extract(main_input(batch.inputs)))]
+
         with torch.no_grad(), self.evaluating():
             batches = progress_bar("Predicting", progress, source.batches(device_of(self)))
-            parts = [self.judge(extract(main_input(batch.inputs))) for batch in batches]
-        class_scores, scores = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+            parts = [part for batch in batches for _, part in limit.pieces(batch, judge)]
+        class_scores, scores = map(np.concatenate, zip(*parts, strict=True))
         labels = np.where(class_scores.any(1), class_scores.argmax(1), -1)
         return Decision(labels, class_scores, scores)
 

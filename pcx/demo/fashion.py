@@ -13,6 +13,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from pcx.data.preprocessing import Preprocessing
+from pcx.support.devices import seeded
 from pcx.support.progress import progress_bar
 
 CLASS_NAMES = [
@@ -188,8 +189,7 @@ def train(
     SmallCNN
         The trained network, in evaluation mode.
     """
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         model = SmallCNN(int(labels.max()) + 1)
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(64)]

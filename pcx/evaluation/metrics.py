@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pcx.errors import DataError
+from pcx.support.devices import host_array
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "ood_accepted_at_95", "id_flagged_at_95")
 _VALUES_AT_ONCE = 2_000_000
@@ -74,7 +75,7 @@ def _bootstrap(values: np.ndarray, count: int, rng: np.random.Generator) -> np.n
 
 
 def _checked(scores: Any) -> np.ndarray:
-    values = np.asarray(scores, dtype=np.float64).ravel()
+    values = host_array(scores).astype(np.float64).ravel()
     if not len(values) or np.isnan(values).any():
         raise DataError("Each side needs at least one score, and no score may be NaN.")
     return values

@@ -13,6 +13,7 @@ from pcx.data.labels import label_array
 from pcx.data.sources import Source
 from pcx.estimator import PCX
 from pcx.prototypes.scores.external import detector_scores, pytorch_ood
+from pcx.support.devices import CPU
 
 api = pytorch_ood().api
 
@@ -45,19 +46,20 @@ class PCXDetector(api.Detector):  # type: ignore[name-defined]
 
 def scores_on_images(detector: Any, train: Source, sources: list[Source]) -> list[np.ndarray]:
     """Fit a detector object, and give its scores for each source. It makes passes of its own."""
+    device = torch.device(getattr(detector, "device", None) or CPU)  # some do not move their inputs
     if detector.requires_fit:
-        detector.fit(DataLoader(_Batches(train), batch_size=None))
-    return [detector_scores(detector, _inputs(source)) for source in sources]
+        detector.fit(DataLoader(_Batches(train, device), batch_size=None))
+    return [detector_scores(detector, _inputs(source, device)) for source in sources]
 
 
-def _inputs(source: Source) -> Iterator[Tensor]:
-    return (main_input(batch.inputs) for batch in source.batches(torch.device("cpu")))
+def _inputs(source: Source, device: torch.device) -> Iterator[Tensor]:
+    return (main_input(batch.inputs).to(device) for batch in source.batches(CPU))
 
 
 class _Batches(IterableDataset[tuple[Tensor, Tensor]]):
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self.source, self.device = source, device
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in self.source.batches(torch.device("cpu")):
-            yield main_input(batch.inputs), torch.from_numpy(label_array(batch))
+        for batch in self.source.batches(CPU):
+            yield main_input(batch.inputs).to(self.device), torch.from_numpy(label_array(batch))

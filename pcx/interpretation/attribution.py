@@ -16,6 +16,7 @@ from pcx.interpretation.method import Explained, Method
 from pcx.interpretation.response import Response, Targets
 from pcx.relevance.engine import Engine
 from pcx.relevance.signature import plain_logits
+from pcx.support.devices import forked_generators, seed_generators
 
 CAPTUM = ("saliency", "smoothgrad", "integrated_gradients", "gradcam", "lime", "shap")
 KINDS = (*CAPTUM, "rise", "edges", "random")
@@ -84,9 +85,9 @@ class Attribution(Method):
         """Give the map for each sample's class, `(samples, 1, height, width)`."""
         network = self.engine(x)[0].network
         maps = []
-        with self.concept_model.running_on(network.device), torch.random.fork_rng(devices=[]):
+        with self.concept_model.running_on(network.device), forked_generators(network.device):
             for image, label in zip(x.split(1), targets.labels.tolist(), strict=True):
-                torch.manual_seed(self.seed(image))
+                seed_generators(self.seed(image), network.device)
                 maps.append(self._map(network.place(image, fast=False), label).detach().cpu())
         return torch.stack(maps)
 

@@ -21,8 +21,7 @@ from pcx.interpretation.response import Response, Targets
 from pcx.model.concept_model import ConceptModel
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Trace
-
-CPU = torch.device("cpu")
+from pcx.support.devices import CPU
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from pcx.errors import DataError, ModelError
 from pcx.interpretation.method import Method
 from pcx.interpretation.response import Response
 from pcx.relevance.upper import UpperNetwork
+from pcx.support.devices import seeded
 from pcx.support.progress import progress_bar
 
 _BATCH = 32
@@ -77,8 +78,7 @@ class Topics(Method):
             most = min(len(values), 100) * values[0, 0].numel()
             if not 0 < self.n_topics <= most:
                 raise DataError(f"n_topics must lie between 1 and {most} for this data.")
-            with self.concept_model.running_on(values.device), torch.random.fork_rng(devices=[]):
-                torch.manual_seed(self.random_state)
+            with self.concept_model.running_on(values.device), seeded(self.random_state):
                 self._initialise(values)
                 self._train(main_input(source.example()), values, labels)
         return self

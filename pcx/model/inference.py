@@ -10,6 +10,7 @@ from pcx.model.concept_model import ConceptModel
 from pcx.relevance.engine import input_error
 from pcx.relevance.network import Network
 from pcx.relevance.private import own_torch_state, private_copy
+from pcx.support.devices import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -32,9 +33,9 @@ def fast_inference(model: nn.Module) -> Callable[[Tensor], Any]:
         try:
             with own_torch_state(network.device):
                 return network.infer(x)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise input_error(x, error) from error
 
     return run

@@ -1,5 +1,6 @@
 """Working through batches with what memory the device has."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -8,6 +9,7 @@ import torch
 
 from pcx.data.batches import Batch
 from pcx.errors import DataError
+from pcx.support.devices import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -26,7 +28,9 @@ class BatchLimit:
             rows = slice(start, start + size)
             try:
                 result = work(batch if size == count else batch.rows(rows))
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if size == 1:
                     raise DataError(
                         "The device has too little memory for one sample. Use smaller inputs, a "
@@ -37,4 +41,5 @@ class BatchLimit:
                 start += size
                 yield rows, result
                 continue
-            torch.cuda.empty_cache()  # only now has the error let go of the failed pass
+            gc.collect()  # only now has the error let go of the failed pass
+            torch.cuda.empty_cache()

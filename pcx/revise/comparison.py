@@ -16,6 +16,7 @@ from pcx.model.concept_model import ConceptModel
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.upper import UpperNetwork, Watch
 from pcx.revise.direction import Direction
+from pcx.support.devices import host_array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -171,7 +172,7 @@ def _share_in_mask(direction: Direction, model: ConceptModel, source: Indexed, m
         with model.propagation(batch.inputs, []) as propagation:
             return propagation.heatmap(affected, {}).relu().cpu().numpy()
 
-    mask = np.asarray(mask) > 0
+    mask = host_array(mask) > 0
     some = source.sampled(_HEATMAPS, np.random.default_rng(0))
     device = direction.extractor.engine.device
     inside, total = 0.0, 0.0

@@ -21,6 +21,7 @@ from pcx.model.extractor import Extractor
 from pcx.relevance.layers import Layer
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.shift import Pooling, pooled
+from pcx.support.devices import host_array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -292,7 +293,7 @@ def _as_mask(samples: Any, source: Indexed) -> np.ndarray:
         raise DataError("Give one finding, as in audit.findings.iloc[0], and correct them in turn.")
     elif isinstance(samples, pd.Series | tuple) and hasattr(samples, "samples"):
         samples = samples.samples
-    indices = np.asarray(list(samples) if isinstance(samples, set) else samples)
+    indices = host_array(list(samples) if isinstance(samples, set) else samples)
     if indices.dtype == bool and indices.shape == (len(source.dataset),):
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":

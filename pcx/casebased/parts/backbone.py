@@ -16,6 +16,7 @@ from pcx.errors import ModelError
 from pcx.model.loading import is_hub_name, load_model
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import private_copy
+from pcx.support.devices import is_out_of_memory
 
 _LIBRARIES: list[list[str]] = [[], ["timm"], ["torchvision"]]
 _MAX_EXTRA_TOKENS = 16  # class and register tokens
@@ -69,6 +70,8 @@ class Backbone(nn.Module):
             with torch.no_grad():
                 is_cut = layer is None and getattr(whole(example), "ndim", 0) == 4
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise ModelError(
                 f"The backbone fails on images of shape {tuple(example.shape[1:])} ({error}). Name "
                 "its layer=, or pass Backbone(network, preprocessing=pcx.Preprocessing(size))."

@@ -18,6 +18,7 @@ from pcx.data.sources import Indexed
 from pcx.data.views import random_view
 from pcx.errors import DataError
 from pcx.model.inference import fast_inference
+from pcx.model.passes import BatchLimit
 from pcx.relevance.private import device_of, weights_version
 from pcx.support.progress import progress_bar
 
@@ -57,6 +58,7 @@ class Feed:
         if self.plain.is_random:
             raise DataError("plain= must give the same image each time. Take its augmentation out.")
         self._cache: dict[tuple[Level, bool], _Cached] = {}
+        self._limit = BatchLimit()
 
     def _indexed(self, data: Any) -> Indexed:
         source = self.model.open(data)
@@ -111,7 +113,8 @@ class Feed:
         seeds = torch.Generator().manual_seed(torch.initial_seed())
         indices = [self.source.indices[rows] for rows in groups]
         for batch in self.source.load_groups(indices, self.device, seeds):
-            x = main_input(batch.inputs).to(self.device, torch.float32, non_blocking=True)
+            x = main_input(batch.inputs)
+            x = x.to(self.device, torch.float32, non_blocking=self.device.type == "cuda")
             if self.augment != "none":
                 mirrored = _coin_flips(len(x), x.device)
                 x = torch.where(mirrored.view(-1, 1, 1, 1), x.flip(3), x)
@@ -175,11 +178,14 @@ class Feed:
     def _computed(
         self, mirrored: bool, rows: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        def read(batch: Batch) -> tuple[Tensor, Tensor]:
+            x = main_input(batch.inputs)
+            return self.run_backbone(x.flip(3) if mirrored else x), self.labels_of(batch)
+
         indices = self.plain.indices if rows is None else self.plain.indices[rows]
         batches = self.plain.batches_of(indices, self.device)
         for batch in progress_bar("Reading images", self.progress, batches):
-            x = main_input(batch.inputs)
-            yield self.run_backbone(x.flip(3) if mirrored else x), self.labels_of(batch)
+            yield from (outputs for _, outputs in self._limit.pieces(batch, read))
 
     def _cached(self, level: Level, mirrored: bool) -> tuple[Tensor, Tensor]:
         model = self.model

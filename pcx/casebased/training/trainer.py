@@ -19,7 +19,8 @@ from pcx.casebased.training.folder import RunFolder
 from pcx.casebased.training.plan import Change, Epoch, Group, Outcome, Recipe, TrainableNetwork
 from pcx.casebased.training.projection import collapsed_classes
 from pcx.errors import DataError, ModelError
-from pcx.relevance.private import own_torch_state
+from pcx.relevance.private import device_of, own_torch_state
+from pcx.support.devices import forked_generators, image_layout, seed_generators
 from pcx.support.progress import progress_bar
 
 _LEAST_BATCHES = 30
@@ -37,7 +38,7 @@ def train(
     """Train a model in place. `CaseBasedModel.fit` describes the arguments."""
     if next(model.parameters()).dtype != torch.float32:
         raise ModelError("Training needs float32 weights. Call model.float(), and see precision=.")
-    with _forked_generators(), torch.inference_mode(False):
+    with _kept_random_state(device_of(model)), torch.inference_mode(False):
         feed = Feed(model, data, plain, recipe.augment, progress)
         if "batch_size" not in recipe.model_fields_set and feed.source.loader is not None:
             size = feed.source.loader.batch_size or recipe.batch_size
@@ -72,6 +73,7 @@ class Trainer:
         self, model: TrainableNetwork, feed: Feed, recipe: Recipe, folder: RunFolder
     ) -> None:
         self.model, self.feed, self.recipe, self.folder = model, feed, recipe, folder
+        self.layout = image_layout(feed.device)
 
     def run(self) -> None:
         """Take the steps that the folder does not hold yet, and save the result."""
@@ -80,13 +82,13 @@ class Trainer:
         history, moments = self.folder.resume()
         remaining = range(len(history), len(steps))
         optimiser = None
-        _set_memory_format(model.extractor, torch.channels_last)
+        _set_memory_format(model.extractor, self.layout)
         try:
             with own_torch_state(self.feed.device):
                 for number in progress_bar("Training", self.feed.progress, remaining):
                     step = steps[number]
                     # Each step starts from its own seed, which is all that resuming must restore.
-                    _seed(self.recipe.random_state, number)
+                    _seed(self.feed.device, self.recipe.random_state, number)
                     model.eval()
                     if isinstance(step, Change):
                         step.apply(self.feed)
@@ -204,7 +206,7 @@ class Trainer:
                     values = feed.run_backbone(x)
                 else:
                     with torch.autocast(feed.device.type, torch.bfloat16, enabled=in_bfloat16):
-                        values = model.extractor.backbone(x.to(memory_format=torch.channels_last))
+                        values = model.extractor.backbone(x.to(memory_format=self.layout))
                 yield model.assess(model.extractor.add_on(values.float()), targets, epoch), labels
 
 
@@ -212,19 +214,19 @@ def _set_memory_format(module: nn.Module, layout: torch.memory_format) -> None:
     module.to(memory_format=layout)  # type: ignore[call-overload]
 
 
-def _seed(*entropy: int) -> None:
+def _seed(device: torch.device, *entropy: int) -> None:
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002 (users' transforms draw from it)
-    torch.manual_seed(seed)
+    seed_generators(seed, device)
 
 
 @contextmanager
-def _forked_generators() -> Iterator[None]:
+def _kept_random_state(device: torch.device) -> Iterator[None]:
     """The caller's random generators are afterwards as they were."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
+    with forked_generators(device):
         try:
             yield
         finally:

@@ -22,7 +22,7 @@ from pcx.evaluation.explanations.results import PART, ExplanationResults, Pictur
 from pcx.evaluation.explanations.robustness import NotApplicable, jpeg_stability, misalignment
 from pcx.evaluation.explanations.sanity import randomisation
 from pcx.interpretation import Explained, Method, Topics
-from pcx.interpretation.method import CPU
+from pcx.support.devices import CPU, host_array
 
 _SAMPLES_TO_CHECK_LABELS = 50
 RegionsOf = Callable[[int], Regions]  # from a data set index
@@ -248,7 +248,7 @@ def _regions(annotations: Any, source: Indexed) -> RegionsOf | None:
         if len(annotations) != len(source.dataset):
             raise DataError(f"There are {len(annotations)} masks for {len(source.dataset)} images.")
         pointing_game(main_input(source.example())[0, 0].abs(), annotations[source.indices[0]])
-        return lambda index: visible(np.asarray(annotations[index]).squeeze() > 0, {})
+        return lambda index: visible(host_array(annotations[index]).squeeze() > 0, {})
     files, preprocessing = source.files, source.preprocessing
     if not files or preprocessing is None:
         raise DataError(

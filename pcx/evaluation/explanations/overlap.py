@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
 
 from pcx.errors import DataError, PCXError
+from pcx.support.devices import host_array
 
 Threshold = Literal["otsu", "mean", "quantile"] | float
 
@@ -121,10 +121,8 @@ def _flat(maps: Any, masks: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _images(given: Any, name: str) -> np.ndarray:
-    if isinstance(given, Tensor):
-        given = given.detach().cpu().double()
     try:
-        values = np.asarray(given, float)
+        values = np.asarray(host_array(given), float)
     except ValueError as error:
         raise DataError(f"The {name} must be numbers, and all of one size.") from error
     if values.ndim == 4 and values.shape[1] == 1:
