@@ -1,6 +1,8 @@
 """Moving each prototype onto a real training patch."""
 
 import warnings
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ from pcx.casebased.parts.sources import NO_SOURCE, SourcePatches
 from pcx.casebased.training.feed import Feed
 from pcx.data.batches import main_input
 from pcx.data.display import Display
+
+Patch = tuple[int, int]  # the row of an image, and a cell in its feature map
 
 
 class Scan(NamedTuple):
@@ -36,9 +40,12 @@ def project(model: PrototypeNetwork, feed: Feed, move: bool = True, distinct: bo
     found = scan(model, feed)
     members = model.members.cpu()
     distances = found.distances.masked_fill_(~members.T[found.labels], torch.inf)
-    rows = _distinct_rows(distances, found.cells) if distinct else distances.argmin(0)
     ids = torch.arange(model.n_prototypes)
-    cells = found.cells[rows, ids]
+    if distinct:
+        rows, cells = _distinct_patches(model, feed, distances, found.cells)
+    else:
+        rows = distances.argmin(0)
+        cells = found.cells[rows, ids]
     has_source = distances[rows, ids].isfinite()
     used_rows, image = rows.unique(return_inverse=True)
     if move:
@@ -68,19 +75,48 @@ def project(model: PrototypeNetwork, feed: Feed, move: bool = True, distinct: bo
         )
 
 
-def _distinct_rows(distances: Tensor, cells: Tensor) -> Tensor:
-    """The nearest prototypes choose first. One that finds every patch taken shares its nearest."""
-    least, rows = distances.min(0)
-    taken: set[tuple[int, int]] = set()
+def _distinct_patches(
+    model: PrototypeNetwork, feed: Feed, distances: Tensor, cells: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give each prototype's row and cell. The nearest prototypes choose first.
+
+    Neighbouring patches look alike, so each image's nearest patch is tried before any other.
+    """
+    least, chosen_rows = distances.min(0)
+    chosen_cells = cells[chosen_rows, torch.arange(model.n_prototypes)]
+    taken: set[Patch] = set()
+    n_sharing = 0
     for j in least.argsort(stable=True).tolist():
         n_candidates = int(distances[:, j].isfinite().sum())
-        order = distances[:, j].argsort(stable=True)[:n_candidates]
-        patches = zip(order.tolist(), cells[order, j].tolist(), strict=True)
+        if not n_candidates:
+            continue
+        rows = distances[:, j].argsort(stable=True)[:n_candidates]
+        nearest = zip(rows.tolist(), cells[rows, j].tolist(), strict=True)
+        patches = chain(nearest, _all_patches(model, feed, j, rows.sort().values.numpy()))
         free = next((patch for patch in patches if patch not in taken), None)
-        if free is not None:
-            rows[j] = free[0]
+        if free is None:
+            n_sharing += 1
+        else:
+            chosen_rows[j], chosen_cells[j] = free
             taken.add(free)
-    return rows
+    if n_sharing:
+        warnings.warn(
+            f"{n_sharing} prototypes share a patch with another, since their classes have too few "
+            "patches. Add images, or use fewer prototypes.",
+            stacklevel=3,
+        )
+    return chosen_rows, chosen_cells
+
+
+def _all_patches(
+    model: PrototypeNetwork, feed: Feed, prototype: int, rows: np.ndarray
+) -> Iterator[Patch]:
+    """Yield all patches of some images, from the nearest to the prototype to the farthest."""
+    maps = [model.similarity.distances(z)[:, prototype].cpu() for z, _ in feed.features(rows)]
+    distances = torch.cat(maps).flatten(1)
+    for place in distances.flatten().argsort(stable=True).tolist():
+        image, cell = divmod(place, distances.shape[1])
+        yield int(rows[image]), cell
 
 
 def _source_images(feed: Feed, indices: np.ndarray) -> tuple[Tensor, Display]:
