@@ -9,6 +9,7 @@ from pcx.errors import ModelError
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.shift import shifted
 from pcx.relevance.upper import Edit, Watch
+from pcx.revise.derivatives import naming_missing_derivatives, twice_differentiable
 from pcx.revise.direction import Direction
 from pcx.support.progress import progress_bar
 
@@ -35,7 +36,7 @@ class FineTuning:
         """Train, and give the weights that have changed."""
         loss = self._augmented_loss if self.penalty is None else self._penalised_loss
         count = len(self.direction.labels)
-        with own_torch_state(self.engine.device):
+        with own_torch_state(self.engine.device), naming_missing_derivatives():
             weights = self._weights_above()
             optimiser = _relative_adam(weights, rate)
             schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
@@ -87,7 +88,8 @@ class FineTuning:
     def _penalised_loss(self, rows: np.ndarray) -> Tensor:
         assert self.penalty is not None
         watch = Watch()
-        logits = self._logits(rows, watch)
+        with twice_differentiable():
+            logits = self._logits(rows, watch)
         signs = torch.randint(2, logits.shape, generator=self.generator).to(logits) * 2 - 1
         (gradients,) = torch.autograd.grad((signs * logits).sum(), watch.values, create_graph=True)
         # In logits for a whole artifact, so that one penalty suits every layer and network.
