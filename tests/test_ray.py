@@ -1,8 +1,11 @@
 """Ray on this machine's loopback alone; see `loopback_only`."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +13,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pcx import PCX, PCXError
-from pcx.support.cluster import loopback_only
+from pcx.support import cluster as backend
+from pcx.support.cluster import loopback_only, open_pool
 from tests.reference import contents
 
 ray = pytest.importorskip("ray")
@@ -42,6 +46,50 @@ def test_two_nodes_with_a_killed_worker_give_the_local_run(model, train, tmp_pat
             cluster.shutdown()
     assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("node-*"))) == 2
     np.testing.assert_equal(contents(tmp_path / "ray.h5"), contents(tmp_path / "local.h5"))
+
+
+def test_a_cluster_that_gains_gpus_gets_one_process_for_each(monkeypatch, tmp_path):
+    """The GPUs exist only in Ray's books. One process is killed, and its job is run again."""
+    from ray.cluster_utils import Cluster
+
+    def job(number):
+        gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        if number == 0 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), 9)
+        (tmp_path / f"gpu-{gpu}").touch()
+        deadline = time.monotonic() + 60
+        while len(list(tmp_path.glob("gpu-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return number, os.getpid(), gpu
+
+    node = {"include_dashboard": False, "node_ip_address": "127.0.0.1"}
+    with loopback_only():
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=1, num_gpus=0, **node)
+            handler = signal.getsignal(signal.SIGTERM)
+            with open_pool("ray", cluster.address) as pool:
+                assert signal.getsignal(signal.SIGTERM) is handler
+                with monkeypatch.context() as patched, pytest.warns(UserWarning, match="Waiting"):
+                    patched.setattr(backend, "_SECONDS_FOR_A_GPU_NODE", 0.1)
+                    with pytest.raises(PCXError, match="Ray has no GPU"):
+                        list(pool.map(job, range(8), on_gpus=True))
+                with pytest.warns(UserWarning, match="Waiting"), ThreadPoolExecutor() as threads:
+                    waiting = threads.submit(list, pool.map(job, range(8), on_gpus=True))
+                    time.sleep(1)
+                    cluster.add_node(num_cpus=2, num_gpus=2, **node)
+                    results = waiting.result()
+        finally:
+            cluster.shutdown()
+    assert [number for number, _, _ in results] == list(range(8))
+    assert sorted(gpu for _, gpu in {result[1:] for result in results}) == ["0", "1"]
+
+
+def test_a_ray_without_the_private_switches_is_not_started(monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(PCXError, match="off the network"), loopback_only():
+        pass
 
 
 def test_command_starts_its_own_and_reports_a_workers_error(model, folder, tmp_path):

@@ -17,6 +17,7 @@ from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import Extractor, Target
 from pcx.model.tasks import Classification
 from pcx.relevance import operations
+from pcx.relevance.private import device_of, unwrapped_copy
 from pcx.support.pool import Pool
 
 _BATCHES_IN_SHARD = 8
@@ -61,11 +62,13 @@ class StoreRows:
         indices, size = source.indices[start:], _BATCHES_IN_SHARD * source.batch_size(device)
         shards = (indices[first : first + size] for first in range(0, len(indices), size))
         model = ConceptModel.of(self.model, device=device.type)
+        if device_of(model.module).type != "cpu":  # a worker may have no device of that number
+            model = model.with_module(unwrapped_copy(model.module).cpu())
         source = copy.copy(source)
         if source.loader is not None:  # a worker loads for itself, in batches of the same size
             source.loader = _without_workers(source.loader)
         worker = _Worker(replace(self, model=model, source=source))
-        for batches in pool.map(worker, shards, gpus=1 if device.type == "cuda" else 0):
+        for batches in pool.map(worker, shards, on_gpus=device.type == "cuda"):
             yield from batches
 
 

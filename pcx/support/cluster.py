@@ -3,10 +3,13 @@
 import importlib.util
 import logging
 import os
+import signal
 import sys
+import threading
 import uuid
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,6 +18,7 @@ from pcx.errors import PCXError
 from pcx.support.pool import Pool, in_order
 
 _RETRIES = 5
+_SECONDS_FOR_A_GPU_NODE = 600
 _RECEIVED: dict[str, Callable[[Any], Any]] = {}  # in a worker: the function that it is running
 
 
@@ -31,19 +35,33 @@ def open_pool(backend: str, address: str | None) -> Iterator[Pool]:
     import ray
 
     with ExitStack() as stack:
+        can_grow = True
         if not ray.is_initialized():
             options: dict[str, Any] = {"address": address}
             if address in (None, "local"):
                 stack.enter_context(loopback_only())
                 options = {"address": "local", "include_dashboard": False}
+                can_grow = False
             try:
-                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+                with _kept_sigterm_handler():
+                    ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, ValueError) as error:
                 raise PCXError(
                     f"Cannot start or reach Ray ({error}). Check the address."
                 ) from error
             stack.callback(ray.shutdown)
-        yield RayPool()
+        yield RayPool(can_grow)
+
+
+@contextmanager
+def _kept_sigterm_handler() -> Iterator[None]:
+    """`ray.init` replaces the handler, with which the caller may save its work."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -54,61 +72,134 @@ def loopback_only() -> Iterator[None]:
     dashboard and usage statistics off, it still starts the dashboard's process, which asks cloud
     providers' metadata services where it runs. No public option prevents that.
     """
-    from ray._private import node, ray_constants
-
-    if not (
-        hasattr(ray_constants, "ENABLE_RAY_CLUSTER") and hasattr(node.Node, "start_api_server")
-    ):
-        raise PCXError("pcx cannot keep this Ray off the network. Start it, and give its address.")
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-    ):
+    replaced = {
+        "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+        "ray._private.node.Node.start_api_server": lambda *_, **__: None,
+    }
+    with ExitStack() as stack:
+        try:
+            for name, value in replaced.items():
+                stack.enter_context(mock.patch(name, value))
+        except (ImportError, AttributeError) as error:
+            raise PCXError(
+                "pcx cannot keep this Ray off the network. Start it, and give its address."
+            ) from error
+        stack.enter_context(mock.patch.dict(os.environ, settings))
         yield
 
 
 class RayPool(Pool):
+    """Workers on a Ray cluster. One that `can_grow` may start nodes when they are asked for."""
+
     is_local = False
 
+    def __init__(self, can_grow: bool) -> None:
+        self._can_grow = can_grow
+
     def map(
-        self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
+        self, function: Callable[[Any], Any], items: Iterable[Any], on_gpus: bool = False
     ) -> Generator[Any, None, None]:
         """Yield the results in order. `function` is sent once, and a lost job is run again."""
         import ray
 
-        resources = ray.cluster_resources()
-        if gpus > resources.get("GPU", 0):
-            raise PCXError("Ray has no GPU. Start its nodes with some, or pass device='cpu'.")
-        for name, module in list(sys.modules.items()):
-            if name.startswith("_pcx_model_"):  # from FILE.py:FUNCTION, which workers cannot import
-                ray.cloudpickle.register_pickle_by_value(module)
-        try:
-            sent = [ray.put(function)]  # in a list, so that it is fetched only when needed
-        except TypeError as error:
-            raise PCXError(
-                f"Ray cannot send the model or the data to its workers: {error}"
-            ) from error
-        options: dict[str, Any] = {
-            "num_cpus": 1,
-            "num_gpus": gpus,
-            "max_retries": _RETRIES,
-            "max_calls": 0,  # Ray would otherwise end a GPU worker after each job
-        }
-        task = ray.remote(**options)(_run)
+        sent = _send(function)
         key = uuid.uuid4().hex
-        workers = int(resources.get("GPU" if gpus else "CPU", 1))
-        started = (partial(ray.get, task.remote(key, sent, item)) for item in items)
-        try:
-            yield from in_order(started, ahead=2 * workers + 1)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from error
-        except ray.exceptions.RayError as error:
-            raise PCXError(
-                f"Ray lost a job for good ({type(error).__name__}). Check the workers' memory, "
-                "then run again; finished work is kept."
-            ) from error
+        with ExitStack() as stack:
+            if on_gpus:
+                actors = stack.enter_context(closing(_GpuActors()))
+                actors.require_gpu(_SECONDS_FOR_A_GPU_NODE if self._can_grow else 0)
+                submit = actors.submit
+            else:
+                submit = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run).remote
+            workers = max(1, _cluster_count("GPU" if on_gpus else "CPU"))
+            started = (partial(ray.get, submit(key, sent, item)) for item in items)
+            try:
+                yield from in_order(started, ahead=2 * workers + 1)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+            except ray.exceptions.RayError as error:
+                raise PCXError(
+                    f"Ray lost a job for good ({type(error).__name__}). Check the workers' memory, "
+                    "then run again; finished work is kept."
+                ) from error
+
+
+class _GpuActors:
+    """A process for each GPU.
+
+    Ray may give a task's process another GPU for its next task, but CUDA stays on the first.
+    """
+
+    def __init__(self) -> None:
+        self._by_last_job: dict[Any, Any] = {}
+
+    def require_gpu(self, seconds: float) -> None:
+        """Wait for a cluster that has no GPU yet. A waiting actor makes its autoscaler add one."""
+        import ray
+
+        if _cluster_count("GPU"):
+            return
+        if seconds:
+            warnings.warn(f"Ray has no GPU. Waiting {seconds} s for a node with one.", stacklevel=2)
+            self._add_actors()
+            ready, _ = ray.wait(list(self._by_last_job), timeout=seconds)
+            if ready:
+                return
+        raise PCXError("Ray has no GPU. Start its nodes with some, or pass device='cpu'.")
+
+    def submit(self, *job: Any) -> Any:
+        """Give a job to the first free actor. One whose GPU is taken by others never gets any."""
+        import ray
+
+        self._add_actors()
+        (finished,), _ = ray.wait(list(self._by_last_job), fetch_local=False)
+        actor = self._by_last_job.pop(finished)
+        result = actor.run.remote(*job)
+        self._by_last_job[result] = actor
+        return result
+
+    def close(self) -> None:
+        """End the processes, which frees their GPUs."""
+        import ray
+
+        for actor in self._by_last_job.values():
+            ray.kill(actor)
+
+    def _add_actors(self) -> None:
+        import ray
+
+        for _ in range(max(1, _cluster_count("GPU")) - len(self._by_last_job)):
+            options = {"max_restarts": -1, "max_task_retries": _RETRIES}
+            actor = ray.remote(num_cpus=1, num_gpus=1, **options)(_Actor).remote()
+            self._by_last_job[actor.start.remote()] = actor
+
+
+class _Actor:
+    def start(self) -> None:
+        """Do nothing. That this has finished shows that the actor has its GPU."""
+
+    def run(self, key: str, sent: list[Any], item: Any) -> Any:
+        return _run(key, sent, item)
+
+
+def _cluster_count(resource: str) -> int:
+    import ray
+
+    return int(ray.cluster_resources().get(resource, 0))
+
+
+def _send(function: Callable[[Any], Any]) -> list[Any]:
+    """Put a function in Ray's store. In a list, its reference is fetched only when needed."""
+    import ray
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("_pcx_model_"):  # from FILE.py:FUNCTION, which workers cannot import
+            ray.cloudpickle.register_pickle_by_value(module)
+    try:
+        return [ray.put(function)]
+    except TypeError as error:
+        raise PCXError(f"Ray cannot send the model or the data to its workers: {error}") from error
 
 
 def _run(key: str, sent: list[Any], item: Any) -> Any:

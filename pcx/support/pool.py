@@ -17,7 +17,7 @@ class Pool:
     is_local = True
 
     def map(
-        self, function: Callable[[Any], Any], items: Iterable[Any], gpus: int = 0
+        self, function: Callable[[Any], Any], items: Iterable[Any], on_gpus: bool = False
     ) -> Generator[Any, None, None]:
         """Yield the results in order. Items are taken only a little ahead, so they may be large.
 
