@@ -3,9 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pcx import PCX, revise
+from pcx import PCX, ConceptModel, revise
 from pcx.casebased import ProtoPNet, ProtoTree
 
 pytestmark = [
@@ -14,10 +15,18 @@ pytestmark = [
 ]
 
 
+@pytest.fixture
+def tf32():
+    """By the flags that every supported torch has. `monkeypatch` cannot restore the newer ones."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = True
+    yield
+    matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 @pytest.mark.parametrize("workers", [0, 2])
-def test_vectors_equal_the_cpus_even_with_tf32_on(run, model, train, test, workers, monkeypatch):
-    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
-        monkeypatch.setattr(backend, "fp32_precision", "tf32")
+def test_vectors_equal_the_cpus_even_with_tf32_on(run, model, train, test, workers, tf32):
     loader = DataLoader(TensorDataset(*train), 64, num_workers=workers)
     other = PCX(model, n_prototypes=2, device="cuda").fit(loader)
     np.testing.assert_allclose(other.store_.vectors(), run.store_.vectors(), atol=2e-5)
@@ -25,7 +34,16 @@ def test_vectors_equal_the_cpus_even_with_tf32_on(run, model, train, test, worke
     np.testing.assert_allclose(
         other.heatmaps(test[0][0], [1]), run.heatmaps(test[0][0], [1]), atol=1e-4
     )
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+
+
+def test_relevance_through_a_padded_pool_equals_the_cpus():
+    """CUDA's gradient of this pool has been wrong for channels-last inputs."""
+    body = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AvgPool2d(3, 1, 1), nn.Conv2d(8, 8, 3), nn.ReLU()
+    net = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    x = torch.rand(1, 3, 16, 16)
+    maps = (ConceptModel(net, device=d).heatmaps(x, {"y": [0]}) for d in ("cuda", "cpu"))
+    np.testing.assert_allclose(*maps, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [ProtoPNet, ProtoTree])
