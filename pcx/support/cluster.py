@@ -169,10 +169,15 @@ class _GpuActors:
     def _add_actors(self) -> None:
         import ray
 
+        options: dict[str, Any] = {
+            "num_cpus": 1,
+            "num_gpus": 1,
+            "max_restarts": -1,  # without end: it is the job's retries that are counted
+            "max_task_retries": _RETRIES,
+        }
         for _ in range(max(1, _cluster_count("GPU")) - len(self._by_last_job)):
-            options = {"max_restarts": -1, "max_task_retries": _RETRIES}
-            actor = ray.remote(num_cpus=1, num_gpus=1, **options)(_Actor).remote()
-            self._by_last_job[actor.start.remote()] = actor
+            actor = ray.remote(**options)(_Actor).remote()
+            self._by_last_job[actor.start.remote()] = actor  # type: ignore[attr-defined]
 
 
 class _Actor:
