@@ -54,7 +54,8 @@ Bands = Annotated[str | None, Option(help="The bands or pages that the model tak
 def pick_device(device: str | None) -> str:
     import torch
 
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    is_available = torch.accelerator.is_available()
+    accelerator = torch.accelerator.current_accelerator() if is_available else None
     return device or (accelerator.type if accelerator else "cpu")
 
 

@@ -10,6 +10,7 @@ from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 from pcx.errors import DataError
+from pcx.support.devices import host_array
 
 MAX_SAMPLES = 10_000
 _EIGENVALUES = 32
@@ -90,7 +91,7 @@ def spray(
     >>> np.bincount(result.clusters).tolist()
     [12, 12]
     """
-    values = np.asarray(attributions, dtype=np.float64)
+    values = host_array(attributions).astype(np.float64)
     if not 4 <= len(values) <= MAX_SAMPLES:
         raise DataError(f"SpRAy takes 4 to {MAX_SAMPLES:,} samples, not {len(values):,}.")
     values = normalize(values.reshape(len(values), -1), "l1")

@@ -12,6 +12,7 @@ import numpy as np
 from pcx.data.labels import NO_LABEL
 from pcx.data.lists import read_class_names
 from pcx.errors import DataError
+from pcx.support.devices import host_array
 from pcx.support.limits import MAX_CLASSES
 
 Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
@@ -128,7 +129,7 @@ def _outputs(classes: Classes, folders: list[str] | None, n_outputs: int) -> lis
     if isinstance(classes, Mapping):
         outputs = _from_mapping(classes, folders)
     else:
-        outputs = np.asarray(classes).tolist()
+        outputs = host_array(classes).tolist()
     valid = isinstance(outputs, list) and all(
         type(o) is int and 0 <= o < n_outputs for o in outputs
     )
@@ -145,7 +146,7 @@ def _from_mapping(classes: Mapping[Any, int], folders: list[str] | None) -> list
     keys: Sequence[Any] = (folders or list(classes)) if by_name else range(len(classes))
     if missing := [key for key in keys if key not in classes]:
         raise DataError(f"classes= gives no model output for {missing[0]!r}. Add it.")
-    return np.asarray([classes[key] for key in keys]).tolist()
+    return host_array([classes[key] for key in keys]).tolist()
 
 
 def _imagenet() -> dict[str, tuple[int, str]]:

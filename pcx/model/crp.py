@@ -13,6 +13,7 @@ from pcx.errors import DataError
 from pcx.model.concept_model import ConceptModel, require_heatmaps
 from pcx.relevance.conditional import Condition
 from pcx.relevance.engine import normalise
+from pcx.support.devices import host_array
 
 
 class CRP:
@@ -99,7 +100,8 @@ class CRP:
         """
         inputs = self.concept_model.one_input(x)
         with self.concept_model.propagation(inputs, [layer]) as propagation:
-            weights = torch.as_tensor(np.array(mask), device=propagation.engine.device)
+            weights = torch.from_numpy(host_array(mask).astype(np.float32))
+            weights = weights.to(propagation.engine.device)
             shape = propagation.heatmap(y, {}).shape[1:]
             if weights.shape != shape:
                 raise DataError(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zennit.core import Composite
 
 from pcx.data.batches import Inputs, main_input, map_tensors
-from pcx.errors import DataError, ModelError, PCXError
+from pcx.errors import DataError, ModelError
 from pcx.relevance import graph
 from pcx.relevance.bases import relevance_of
 from pcx.relevance.composites import ACTIVATION_SCORES
@@ -18,6 +18,7 @@ from pcx.relevance.network import Network, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import parts_of
+from pcx.support.devices import is_out_of_memory
 from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
@@ -78,9 +79,9 @@ class Engine:
     def _run_as_written(self, pair: Inputs) -> object:
         try:
             return self.network.plain_output(pair)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             raise input_error(main_input(pair), error) from error
 
     def _require_same_logits(self, trace: Trace, output: object) -> None:
@@ -105,7 +106,9 @@ class Engine:
         with own_torch_state(self.device):
             try:
                 trace = self.network.forward(x, [])
-            except RuntimeError:  # some models need two samples
+            except RuntimeError as error:  # some models need two samples
+                if is_out_of_memory(error):
+                    raise
                 return None
         return trace.logits[0, :16].nan_to_num().tolist()
 
@@ -150,9 +153,9 @@ class Engine:
             trace = self.network.forward(
                 inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype
             )
-        except (PCXError, torch.OutOfMemoryError):
-            raise
-        except (RuntimeError, TypeError, IndexError, AssertionError):
+        except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             self._run_as_written(inputs)  # blames the input where the model itself refuses it
             raise
         for layer in layers:

@@ -22,6 +22,7 @@ from pcx.relevance.private import device_of
 from pcx.relevance.roles import Role, assign, is_data, is_tracked, role_of
 from pcx.relevance.signature import call_model, class_scores, parts_of, select_logits
 from pcx.relevance.zennit_rules import apply_rule
+from pcx.support.devices import image_layout
 
 
 class Site(NamedTuple):
@@ -164,7 +165,7 @@ class Network:
             self.dtype if x.is_floating_point() else x.dtype,
             non_blocking=self.device.type == "cuda",
             copy=True,
-            memory_format=torch.channels_last if images else torch.contiguous_format,
+            memory_format=image_layout(self.device) if images else torch.contiguous_format,
         )
 
     def _attach_rules(self, stack: ExitStack, mode: Interpreter) -> None:

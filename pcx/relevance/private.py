@@ -12,6 +12,7 @@ import xxhash
 from torch import nn
 
 from pcx.errors import ModelError
+from pcx.support.devices import is_out_of_memory
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -41,9 +42,12 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
         private.float()
     private.eval().requires_grad_(False)
     try:
-        return private.to(device if device is not None else device_of(model))
-    except (RuntimeError, AssertionError) as error:
+        private.to(device if device is not None else device_of(model))
+    except (RuntimeError, TypeError, AssertionError) as error:  # MPS has no float64
         raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+    if device_of(private).type != "cpu":  # see `image_layout`
+        private.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return private
 
 
 def unwrapped_copy(model: nn.Module) -> nn.Module:
@@ -57,6 +61,11 @@ def unwrapped_copy(model: nn.Module) -> nn.Module:
     try:
         private = copy.deepcopy(unwrap(model), memo)
     except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise ModelError(
+                "pcx works on a copy of the model, for which the device has too little memory. "
+                "Free some, or move the model to the CPU and pass device=."
+            ) from error
         raise ModelError(
             f"pcx works on a copy of the model, but copy.deepcopy failed: {error} "
             "Delete the attribute that cannot be copied."

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from pydantic import PositiveInt, create_model
 from torch.utils.data import Subset
 
@@ -18,6 +17,7 @@ from pcx.data.layouts import open_split
 from pcx.data.preprocessing import Preprocessing
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
+from pcx.support.devices import seeded
 from pcx.support.files import replacing
 from pcx.support.settings import Settings, read_yaml
 
@@ -78,12 +78,12 @@ def train_from_config(
     root = path.parent / data_config.path.expanduser()
     open_split(root, "train", Preprocessing())  # a wrong path should not cost a download
 
-    torch.manual_seed(recipe.random_state)
-    backbone = _backbone(network, data_config, path.parent)
-    train, test = _open_splits(root, cast(Preprocessing, backbone.preprocessing))
-    train.classes = _class_names(data_config, path.parent, train.classes)
-    settings = arguments.model_dump(exclude={"type"}, exclude_unset=True)
-    model = build_model(name, backbone, n_classes=len(train.classes), **settings).to(device)
+    with seeded(recipe.random_state):
+        backbone = _backbone(network, data_config, path.parent)
+        train, test = _open_splits(root, cast(Preprocessing, backbone.preprocessing))
+        train.classes = _class_names(data_config, path.parent, train.classes)
+        settings = arguments.model_dump(exclude={"type"}, exclude_unset=True)
+        model = build_model(name, backbone, n_classes=len(train.classes), **settings).to(device)
     if data_config.samples:
         chosen = np.random.default_rng(0).permutation(len(train))[: data_config.samples]
         train = Subset(train, np.sort(chosen).tolist())
