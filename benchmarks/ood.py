@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from common import arguments, forward_pass, seconds
-from pcx.evaluation.detectors import BUILT_IN
+from pcx.prototypes.scores.catalogue import BUILT_IN
 from planted import Cases, head_only
 from pytorch_ood import detector
 from sklearn.linear_model import LogisticRegression

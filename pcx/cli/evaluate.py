@@ -50,7 +50,7 @@ def ood(
     ood_sets = _named_folders(ood)
     from pcx.cli.classes import classes_for
     from pcx.evaluation import ood_benchmark
-    from pcx.evaluation.detectors import BUILT_IN
+    from pcx.prototypes.scores.catalogue import BUILT_IN
     from pcx.support.tables import write_table
 
     results = ood_benchmark(
