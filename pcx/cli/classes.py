@@ -26,7 +26,10 @@ def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
         return ClassOption([int(item) for item in items])
     pairs = [item.rpartition("=") for item in items]
     if all(name and number.strip().isdecimal() for name, _, number in pairs):
-        return ClassOption({name.strip(): int(number) for name, _, number in pairs})
+        outputs = {name.strip(): int(number) for name, _, number in pairs}
+        if len(outputs) < len(pairs):
+            raise DataError(f"--classes names a folder twice in {text}. Give each one output.")
+        return ClassOption(outputs)
     if not Path(text).is_file():
         raise DataError(
             f"--classes takes outputs (3,5,8), pairs (cat=281,dog=207) or a CSV file, but there "
@@ -88,6 +91,8 @@ def _rows_of_folders(
 
     width = len(rows[0][1]) if rows else 0
     column = header.index("folder") if header else max(range(width), key=folders_named, default=0)
+    if not header and sum(folders_named(i) == len(folders) for i in range(width)) > 1:
+        raise DataError(f"Several columns of {path} could name the folders. Head one 'folder'.")
     found: dict[str, Row] = {}
     for line, cells in rows:
         folder = wanted.get(_key(cells[column], case_matters))
@@ -111,7 +116,7 @@ def _output_column(
         if i != folder_column and any(whole_number(cells[i]) is not None for cells in table)
     ]
     if header:
-        for word in ("output", "_index", "index"):
+        for word in ("output", "_index"):  # a bare "index" may count the rows
             headed = [i for i in numeric if word in header[i].replace(" ", "_")]
             numeric = headed or numeric
     if len(numeric) != 1:

@@ -1,31 +1,36 @@
 """Which model output stands for which label."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from pcx.data.labels import NO_LABEL
+from pcx.data.batches import Batch
+from pcx.data.labels import NO_LABEL, SIGNS, as_python, label_array
 from pcx.data.lists import read_class_names
 from pcx.errors import DataError
 from pcx.support.limits import MAX_CLASSES
 
-Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | None
+Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | Tensor | None
 
 
 @dataclass(frozen=True)
 class ClassMap:
     """`outputs[label]` is the model output for a label, and `names[label]` its name.
 
-    A task with classes of its own reads all `outputs`, and has other `names`.
+    A task with classes of its own reads all `outputs`, and has other `names`. Where the data's
+    labels are not the class numbers, but strings or -1 and +1, they are `values`.
     """
 
     outputs: list[int]
     names: list[str]
+    values: list[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -34,7 +39,31 @@ class ClassMap:
     def output_array(self) -> np.ndarray:
         return np.asarray(self.outputs)
 
-    def label(self, name_or_label: str | int) -> int:
+    @property
+    def as_option(self) -> Classes:
+        """The `classes=` that gives this map."""
+        if self.values is None:
+            return self.outputs
+        return dict(zip(self.values, self.outputs, strict=True))
+
+    def numbers(self, batch: Batch) -> np.ndarray:
+        """Give a batch's labels as class numbers, or `NO_LABEL`."""
+        names_are_distinct = len(set(self.names)) == len(self.names)
+        return label_array(batch, self.values or (self.names if names_are_distinct else None))
+
+    def in_data_labels(self, numbers: np.ndarray) -> np.ndarray:
+        """Give class numbers as the labels that the data has for them."""
+        return numbers if self.values is None else np.array(self.values)[numbers]
+
+    def label(self, name_or_label: Any) -> int:
+        """Give the number of the class with this label, name or number."""
+        name_or_label = as_python(name_or_label)
+        if isinstance(name_or_label, list) and len(name_or_label) == 1:
+            (name_or_label,) = name_or_label
+        if isinstance(name_or_label, bool | float) and float(name_or_label).is_integer():
+            name_or_label = int(name_or_label)
+        if self.values and name_or_label in self.values:
+            return self.values.index(name_or_label)
         if isinstance(name_or_label, str) and name_or_label in self.names:
             if len(same := [i for i, n in enumerate(self.names) if n == name_or_label]) > 1:
                 raise DataError(f"The labels {same} are all called {name_or_label!r}. Give one.")
@@ -59,7 +88,7 @@ class ClassMap:
             return self
         pairs = enumerate(zip(earlier.outputs, earlier.names, strict=True))
         known = {output: name for label, (output, name) in pairs if name != str(label)}
-        return ClassMap(self.outputs, list(map(known.get, self.outputs, self.names)))
+        return replace(self, names=list(map(known.get, self.outputs, self.names)))
 
     def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:
         if (unknown := (labels < NO_LABEL) | (labels >= len(self))).any():
@@ -78,13 +107,21 @@ def map_classes(
     labelled: bool = True,
     names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    labels: Iterable[np.ndarray] = (),
 ) -> ClassMap:
     """Combine the user's `classes` with the data's folders. WordNet ids map by themselves.
 
     A class is called by `names`, else by its folder, else by the model's name for its output.
+    Of the data's `labels`, only as many are read as it takes to tell their kind.
     """
     if n_outputs > MAX_CLASSES:
         raise DataError(f"The model has {n_outputs:,} outputs; the limit is {MAX_CLASSES:,}.")
+    classes, names = as_python(classes), as_python(names)
+    if not output_names or len(output_names) != n_outputs:
+        output_names = None
+    by_value = _outputs_by_value(classes, labels, n_outputs, folders, names, output_names)
+    if by_value is not None:
+        return _map_values(by_value, n_outputs, names)
     folder_names = folders or []
     if n_outputs == 1000 and is_wordnet(folder_names):
         known = _imagenet()
@@ -102,16 +139,87 @@ def map_classes(
     elif not labelled and not isinstance(classes, Mapping):
         folder_names = []  # these folders say nothing about the model's outputs
     outputs = _outputs(classes, folders, n_outputs)
+    _require_name_for_each(names, outputs)
+    others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
+    chosen = [str(name) for name in (folder_names if names is None else names)]
+    return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
+
+
+def _require_name_for_each(names: Sequence[str] | None, outputs: list[int]) -> None:
     if names is not None and len(names) != len(outputs):
         raise DataError(
             f"class_names has {len(names)} names, but there are {len(outputs)} classes. Check its "
             f"first and last, {[*names[:1], *names[-1:]]}, for a title or a note."
         )
-    if not output_names or len(output_names) != n_outputs:
-        output_names = None
-    others = [output_names[o] if output_names else str(i) for i, o in enumerate(outputs)]
-    chosen = [str(name) for name in (folder_names if names is None else names)]
-    return ClassMap(outputs, (chosen + others[len(chosen) :])[: len(outputs)])
+
+
+def _map_values(by_value: dict[Any, int], n_outputs: int, names: Sequence[str] | None) -> ClassMap:
+    values = list(by_value)
+    outputs = _outputs(list(by_value.values()), None, n_outputs)
+    _require_name_for_each(names, outputs)
+    if names is None or set(names) == set(values):
+        names = values
+    return ClassMap(outputs, [str(name) for name in names], values)
+
+
+def _outputs_by_value(
+    classes: Any,
+    labels: Iterable[np.ndarray],
+    n_outputs: int,
+    folders: Sequence[str] | None,
+    names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+) -> dict[Any, int] | None:
+    """Find the model output for each label, unless the labels are class numbers."""
+    if isinstance(classes, Mapping) and set(classes) == set(SIGNS):
+        return {sign: classes[sign] for sign in SIGNS}
+    parts = iter(labels)
+    first = next(parts, None)
+    if first is None:
+        return None
+    if first.dtype.kind != "U":
+        outputs = _outputs(classes, list(folders or ()), n_outputs)
+        if folders or len(outputs) != len(SIGNS) or not _are_signs(chain([first], parts)):
+            return None
+        return dict(zip(SIGNS, outputs, strict=True))
+    if isinstance(classes, Mapping) and all(isinstance(key, str) for key in classes):
+        return dict(classes)
+    outputs = _outputs(classes, None, n_outputs)
+    present = {str(label) for part in chain([first], parts) for label in part}
+    orders = (
+        names,
+        output_names and [output_names[output] for output in outputs],
+        folders,
+        [str(number) for number in range(len(outputs))],
+        sorted(present, key=int if all(map(str.isdecimal, present)) else str),
+    )
+    for order in orders:
+        if order and present <= set(order) and len(set(order)) == len(order) == len(outputs):
+            return dict(zip(order, outputs, strict=True))
+    raise DataError(
+        f"Found the {len(present)} labels {sorted(present)!s:.200}, but there are {len(outputs)} "
+        "classes. Pass classes={label: output} with the model output for each label."
+    )
+
+
+def _are_signs(labels: Iterable[np.ndarray]) -> bool:
+    """Beside any other label than +1, and on its own, -1 means that a sample has none."""
+    present = set()
+    for part in labels:
+        present.update(np.unique(part).tolist())
+        if not present <= set(SIGNS):
+            return False
+    return present == set(SIGNS)
+
+
+def sign_problem(labels: np.ndarray, classes: ClassMap) -> str | None:
+    """Why the labels are unclear, if only a whole pass has shown them to be -1 and +1."""
+    if classes.values is not None or len(classes) != len(SIGNS) or not _are_signs([labels]):
+        return None
+    return (
+        "The labels are -1 and +1, and -1 could mean a class or no label. For a class, pass "
+        "classes={-1: 0, 1: 1}."
+    )
 
 
 def class_names_of(given: Sequence[str] | str | Path | None) -> Sequence[str] | None:
@@ -196,10 +304,16 @@ def require_matching_labels(labels: np.ndarray, predictions: np.ndarray) -> None
 
 def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | None) -> None:
     """Folders are numbered in order, so a missing one shifts the labels of those after it."""
-    labels = {name: label for label, name in reversed(list(enumerate(known or ())))}
-    for label, name in enumerate(given or ()):
-        if name in labels and (known or ())[label : label + 1] not in ([name], (name,)):
+    known, given = list(known or ()), list(given or ())
+    remedy = "Give both sets the same class folders; they may be empty."
+    for label, name in enumerate(given):
+        if known[label : label + 1] != [name] and name in known:
             raise DataError(
-                f"The class {name!r} has the label {label} in this data, but had {labels[name]}. "
-                "Give both sets the same class folders; they may be empty."
+                f"The class {name!r} has the label {label} in this data, but had "
+                f"{known.index(name)}. {remedy}"
             )
+    if set(known).isdisjoint(given):  # the classes are called in another way, such as by ids
+        return
+    for label, (old, new) in enumerate(zip(known, given, strict=False)):
+        if old != new:
+            raise DataError(f"The label {label} is {new!r} in this data, but was {old!r}. {remedy}")

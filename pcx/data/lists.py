@@ -1,13 +1,15 @@
 """Lists of labels and of class names, as spreadsheets save them."""
 
-import csv
 import io
 import re
 import unicodedata
-from collections import Counter, defaultdict
+import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+
+import pandas as pd
 
 from pcx.data.images import SUFFIXES, ImageFiles, find_images
 from pcx.errors import DataError
@@ -34,14 +36,25 @@ def read_table(path: Path) -> list[Row]:
     """Read the rows of a UTF-8 table that are not empty, and pad them to the same width."""
     try:
         text = path.read_text("utf-8-sig")
-        lines = text.splitlines()
-        delimiter = max(";\t|,", key=lambda sign: sum(sign in line for line in lines[:1000]))
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except (OSError, UnicodeError, csv.Error) as error:
+        lines = text.splitlines() or [""]
+        separator = max(";\t|,", key=lambda sign: sum(sign in line for line in lines[:1000]))
+        table = pd.read_csv(
+            io.StringIO(text),
+            sep=separator,
+            names=range(1 + max(line.count(separator) for line in lines)),
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {path}: {error}. Save it as CSV in UTF-8.") from error
-    width = max((len(cells) for _, cells in rows), default=0)
-    return [(line, cells + [""] * (width - len(cells))) for line, cells in rows if any(cells)]
+    rows = [[cell.strip() for cell in cells] for cells in table.to_numpy()]
+    for line, cells in enumerate(rows, 1):
+        if any("\n" in cell and separator in cell for cell in cells):
+            raise DataError(f"{path}, line {line}: a quotation mark takes in the next lines.")
+    width = max((i + 1 for cells in rows for i, cell in enumerate(cells) if cell), default=0)
+    return [(line, cells[:width]) for line, cells in enumerate(rows, 1) if any(cells)]
 
 
 def whole_number(cell: str) -> int | None:
@@ -83,18 +96,19 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     above = rows[first - 1][1] if first else []
     # Tables that were joined repeat their heading.
     rows = [(line, cells) for line, cells in rows[first:] if _headings(cells) != _headings(above)]
-    if above and above[label_column] in {cells[label_column] for _, cells in rows}:
+    labels = {cells[label_column] for _, cells in rows}
+    if above and (above[label_column] in labels or _is_number(above[label_column])):
         rows.insert(0, (rows[0][0] - 1, above))  # no heading, but a sample whose image is missing
 
     listed: dict[Path, tuple[int, str]] = {}  # each image's line and label
     for line, cells in rows:
-        entry, label = cells[file_column], cells[label_column]
+        entry, label = cells[file_column], unicodedata.normalize("NFC", cells[label_column])
         found = images.find(entry)
         if len(found) != 1 or not label or _SPREADSHEET_ERROR.fullmatch(label):
             problem = "has no label" if len(found) == 1 else f"matches {len(found)} images"
             raise DataError(f"{path}, line {line}: {entry!r} {problem}. Correct or remove it.")
         first_line, first_label = listed.setdefault(found[0], (line, label))
-        if folded(first_label) != folded(label):
+        if first_label != label:
             raise DataError(f"{path} gives {entry} two labels, on lines {first_line} and {line}.")
 
     numbers, names = _numbered(path, list(listed.values()))
@@ -178,18 +192,40 @@ def _label_column(path: Path, above: list[Row], rows: list[Row], file_column: in
 
 def _numbered(path: Path, labels: list[tuple[int, str]]) -> tuple[list[int], list[str] | None]:
     """Return each label's number, and the class names if the labels are names."""
-    numbers = [whole_number(label) for _, label in labels]
+    numbers = [_label_number(label) for _, label in labels]
     if None not in numbers:
         return [number for number in numbers if number is not None], None
-    if sum(bool(re.fullmatch(r"[-+\d.,]+", label)) for _, label in labels) > len(labels) / 2:
+    if sum(_is_number(label) for _, label in labels) > len(labels) / 2:
         line, label = labels[numbers.index(None)]
         raise DataError(f"{path}, line {line}: {label!r} is not a class number, as the others are.")
-    spellings: dict[str, str] = {}  # the most common spelling of each name
-    for name, _ in Counter(label for _, label in labels).most_common():
-        spellings.setdefault(folded(name), name)
-    names = sorted(unicodedata.normalize("NFC", name) for name in spellings.values())
-    number = {folded(name): place for place, name in enumerate(names)}
-    return [number[folded(label)] for _, label in labels], names
+    names = sorted({label for _, label in labels})
+    _warn_of_near_twins(path, labels)
+    number = {name: place for place, name in enumerate(names)}
+    return [number[label] for _, label in labels], names
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]+", cell))
+
+
+def _label_number(cell: str) -> int | None:
+    if cell.startswith("-"):
+        return -1 if whole_number(cell[1:]) == 1 else None
+    return whole_number(cell.removeprefix("+"))
+
+
+def _warn_of_near_twins(path: Path, labels: list[tuple[int, str]]) -> None:
+    """Single letters differ in case on purpose, but words more often by mistake."""
+    spellings: dict[str, str] = {}
+    for line, label in labels:
+        first = spellings.setdefault(folded(label), label)
+        if first != label and len(label) > 1:
+            warnings.warn(
+                f"{path}, line {line}: {label!r} and {first!r} are read as two classes. If they "
+                "are one, spell them alike.",
+                stacklevel=2,
+            )
+            return
 
 
 def read_class_names(path: Path) -> list[str]:
@@ -197,11 +233,8 @@ def read_class_names(path: Path) -> list[str]:
     headings, rows = _split_off_headings(read_table(path))
     if not rows:
         raise DataError(f"{path} holds no class names. Put one on each line.")
-    if all(re.fullmatch(r"\d+[:.]? .+", cells[0]) for _, cells in rows):  # "3 dress"
-        headings = []
-        rows = [
-            (line, re.split(r"[:.]? +", cells[0], maxsplit=1) + cells[1:]) for line, cells in rows
-        ]
+    if numbered_lines := _split_off_numbers(path, rows):
+        headings, rows = [], numbered_lines
     filled = _filled_columns(rows)
     counts = {i: sum(whole_number(cells[i]) is not None for _, cells in rows) for i in filled}
     numeric = [i for i in filled if counts[i] > len(rows) / 2]
@@ -226,11 +259,39 @@ def read_class_names(path: Path) -> list[str]:
     return [", ".join(cells[i] for i in columns if cells[i]) for _, cells in rows]
 
 
+def _split_off_numbers(path: Path, rows: list[Row]) -> list[Row] | None:
+    """Split lines such as "3 dress", unless the numbers belong to the names, as in "3 stars"."""
+    matches = [re.fullmatch(r"(\d+)([:.]?) +(.+)", cells[0]) for _, cells in rows]
+    parts = [match.groups() for match in matches if match]
+    if len(parts) < len(rows):
+        return None
+    numbers, marks, names = zip(*parts, strict=True)
+    counted = sorted(map(int, numbers))
+    if not all(marks):
+        is_numbering = counted in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+        units = {name.removesuffix("s") for name in names}
+        if not is_numbering or len(units) <= (len(names) + 1) // 2:
+            return None
+        if counted[0] == 1:
+            warnings.warn(
+                f"{path}: {rows[0][1][0]!r} is read as a number and the name {names[0]!r}. To keep "
+                "or drop the numbers for sure, write each line as LABEL,NAME.",
+                stacklevel=2,
+            )
+    return [
+        (line, [number, name, *cells[1:]])
+        for (line, cells), number, name in zip(rows, numbers, names, strict=True)
+    ]
+
+
 def _split_off_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Return the headings of a table of class names, if it has any, and the rows below them."""
-    for place, (_, cells) in enumerate(rows[:5]):
+    for place, (line, cells) in enumerate(rows[:5]):
         headings = _headings(cells)
-        if any(heading in _NAME_HEADINGS for heading in headings):
+        if len(cells) > 1 and any(whole_number(cell) is not None for cell in cells):
+            break  # the classes have begun, and one may be called "label"
+        stands_out = place == 0 or sum(map(bool, cells)) > 1 or line > rows[place - 1][0] + 1
+        if stands_out and any(heading in _NAME_HEADINGS for heading in headings):
             return headings, rows[place + 1 :]
     return [], rows
 

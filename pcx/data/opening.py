@@ -1,30 +1,37 @@
 """Telling which kind of data the user has passed."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils import data as torchdata
 
 from pcx.data import images
+from pcx.data.adapters import ImageRows, holds_image, image_transform, split_frame
 from pcx.data.batches import Inputs, main_input, map_tensors, split_batch
+from pcx.data.collating import CollateBySize
+from pcx.data.labels import as_array
 from pcx.data.layouts import Split, open_split
 from pcx.data.lists import is_label_list, label_list
 from pcx.data.preprocessing import preprocessing_of
+from pcx.data.samplers import drawable_indices
 from pcx.data.sources import Indexed, InMemory, Source, Stream
 from pcx.errors import DataError
+
+Transform = Callable[[Image.Image], Any]
+_STREAMED_BATCH = 8
 
 
 def open_source(
     data: Any,
     model: nn.Module | None = None,
-    transform: Callable[[Image.Image], Any] | None = None,
+    transform: Transform | None = None,
     sample_ndim: int | None = None,
 ) -> Source:
     """Wrap what the user passed as data.
@@ -34,46 +41,101 @@ def open_source(
     """
     if isinstance(data, Source):
         return data
+    transform = transform or (preprocessing_of(model) if model else None)
+    if isinstance(data, pd.Series):  # a table's row, or its column of files or of samples
+        data = data.to_frame().T if pd.api.types.is_numeric_dtype(data) else data.tolist()
+    if isinstance(data, pd.DataFrame):
+        return _open_frame(data)
+    if isinstance(data, list | tuple) and len(data) == 2 and isinstance(data[0], pd.DataFrame):
+        return _open_frame(*data)
     if isinstance(data, str | Path | Image.Image | Split) or _all_of(
         data, str | Path | Image.Image
     ):
-        return _open_images(data, transform or (preprocessing_of(model) if model else None))
+        return _open_images(data, image_transform(transform))
+    if isinstance(data, Mapping) and holds_image(data):
+        data = [data]
     if isinstance(data, torchdata.DataLoader):
         streams = isinstance(data.dataset, torchdata.IterableDataset) or data.batch_sampler is None
         streams |= type(data).__iter__ is not torchdata.DataLoader.__iter__  # it may change batches
-        return Stream(data) if streams else Indexed(data.dataset, _sampled(data), data)
+        return Stream(data) if streams else _open_loader(data, transform)
     if isinstance(data, torchdata.IterableDataset):
-        return Stream(torchdata.DataLoader(data, batch_size=8, generator=torch.Generator()))
+        return _open_iterable(data, transform, are_batches=False)
     if type(data) is torchdata.TensorDataset:
         data = data.tensors if len(data.tensors) > 1 else data.tensors[0]
     if _are_alike(data):  # such as x.split(100) or x.unbind()
         are_batches = sample_ndim is not None and data[0].ndim > sample_ndim
-        return Stream(data) if are_batches or len(data[0]) != len(data[-1]) else Indexed(data)
+        if sample_ndim is None and data[0].ndim > 1:
+            are_batches = len(data[0]) != len(data[-1])
+        return Stream(data) if are_batches else Indexed(data)
     if _is_one_batch(data):
         inputs, labels = split_batch(data)
-        labels = labels.cpu() if isinstance(labels, Tensor) else labels
         if main_input(inputs).ndim == sample_ndim:
             inputs, labels = map_tensors(inputs, lambda x: x[None]), None
         return InMemory(inputs, labels)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _holds_batches(data):
-        return Indexed(data)
+        return _with_tensors(Indexed(data), transform)
     if isinstance(data, Iterable):
-        return Stream(data)
+        return _open_iterable(data, transform, are_batches=True)
     raise DataError(
         f"Cannot read data of type {type(data).__name__}. Pass a tensor, a Dataset, a DataLoader "
         "or a folder of images."
     )
 
 
+def _open_frame(frame: pd.DataFrame, labels: Any = None) -> Source:
+    features, labels_in_frame, columns = split_frame(frame)
+    source = InMemory(features, labels_in_frame if labels is None else labels)
+    source.columns = columns
+    return source
+
+
+def _open_loader(loader: torchdata.DataLoader[Any], transform: Transform | None) -> Source:
+    source = Indexed(loader.dataset, drawable_indices(loader), loader)
+    # A collate function of the user's may do the preprocessing.
+    is_default = loader.collate_fn is torchdata.default_collate
+    return _with_tensors(source, transform) if is_default else source
+
+
+def _with_tensors(source: Indexed, transform: Transform | None) -> Source:
+    """Preprocess the samples if they hold PIL images."""
+    if not holds_image(source.first_sample()):
+        return source
+    rows = ImageRows(source.dataset, image_transform(transform))
+    return Indexed(rows, source.indices, source.loader)
+
+
+def _open_iterable(data: Iterable[Any], transform: Transform | None, are_batches: bool) -> Source:
+    """Items that hold PIL images are always single samples."""
+    if isinstance(data, list | tuple):
+        return Stream(data)
+    items = iter(data)
+    first = list(islice(items, 1))
+    items = chain(first, items)
+    if not (first and holds_image(first[0])):
+        return Stream(items if are_batches else _in_batches(items))
+    rows = ImageRows(data, image_transform(transform))
+    source = Stream(_in_batches(map(rows.sample_of, items)))
+    source.transform, source.class_names = rows.transform, rows.classes
+    return source
+
+
+def _in_batches(samples: Iterator[Any]) -> Iterator[Any]:
+    collate = CollateBySize(torchdata.default_collate)
+    while some := list(islice(samples, _STREAMED_BATCH)):
+        yield from (batch for _, batch in collate(some))
+
+
 def with_labels(source: Source, labels: Any) -> Source:
     """The samples of `source` with other labels, as in scikit-learn's `fit(X, y)`."""
     if not isinstance(source, Indexed) or source.loader is not None:
         raise DataError("A loader or a stream brings its own labels. Leave y out.")
-    labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    labels = as_array(labels)
     if labels.shape[:1] != (source.size,):
         raise DataError(f"There are {source.size} inputs, but y has the shape {labels.shape}.")
     if isinstance(source, InMemory):
-        return InMemory(source.load(source.indices).inputs, labels)
+        in_memory = InMemory(source.load(source.indices).inputs, labels)
+        in_memory.columns = source.columns
+        return in_memory
     relabelled = copy.copy(source)
     relabelled.dataset, relabelled.class_names = _Relabelled(source.dataset, labels), None
     if source.files is not None:
@@ -103,12 +165,7 @@ def single_input(data: Any, model: nn.Module | None = None) -> Inputs:
     return source.example()
 
 
-def _open_images(data: Any, transform: Callable[[Image.Image], Any] | None) -> Source:
-    if transform is None:
-        raise DataError(
-            "pcx does not know how to preprocess image files for this model or run. Pass a "
-            "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
-        )
+def _open_images(data: Any, transform: Transform) -> Source:
     path = data
     if isinstance(data, Split):
         path = data.root
@@ -147,7 +204,7 @@ def _is_one_batch(data: Any) -> bool:
 
 def _holds_batches(data: Any) -> bool:
     """Whether a list holds batches, told from samples by their labels."""
-    if not (isinstance(data, list | tuple) and data):
+    if not (isinstance(data, list | tuple) and data) or holds_image(data[0]):
         return False
     inputs, labels = split_batch(data[0])
     return _ndim(labels) > 0 and len(labels) == len(main_input(inputs))
@@ -155,16 +212,3 @@ def _holds_batches(data: Any) -> bool:
 
 def _ndim(value: Any) -> int:
     return -1 if isinstance(value, Mapping) else np.ndim(value)
-
-
-def _sampled(loader: torchdata.DataLoader[Any]) -> np.ndarray:
-    """Every index that a loader can draw, once each: shuffling and `drop_last` lose nothing."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    if isinstance(sampler, torchdata.SequentialSampler | torchdata.RandomSampler):
-        return np.arange(len(sampler.data_source))
-    if isinstance(sampler, torchdata.WeightedRandomSampler):
-        return np.flatnonzero(sampler.weights.numpy())
-    if isinstance(sampler, torchdata.SubsetRandomSampler):
-        return np.unique(np.asarray(sampler.indices, dtype=np.int64))
-    drawn = chain.from_iterable(loader.batch_sampler or ()) if sampler is None else sampler
-    return np.unique(np.fromiter(drawn, np.int64))

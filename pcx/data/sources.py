@@ -1,27 +1,41 @@
 """Tensors, data sets, loaders and folders behind one interface."""
 
 import copy
-import os
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from PIL import Image
 from torch import Tensor
 from torch.utils import data as torchdata
 
 from pcx.data import images
+from pcx.data.adapters import feature_names
 from pcx.data.batches import Batch, Inputs, main_input, split_batch, take
-from pcx.data.preprocessing import Preprocessing, as_preprocessing, normalisation_of
-from pcx.errors import DataError
+from pcx.data.checksums import batch_checksums, content_checksums
+from pcx.data.collating import (
+    CollateBySize,
+    load_in_processes,
+    load_in_threads,
+    numbered_batches,
+    require_whole,
+)
+from pcx.data.labels import as_array, given_labels
+from pcx.data.preprocessing import (
+    Preprocessing,
+    as_preprocessing,
+    normalisation_of,
+    require_normalisation,
+)
+from pcx.data.randomness import Probe
+from pcx.data.seeding import Seeded, borrowed_generators
+from pcx.errors import DataError, MismatchError
 
+_UNNORMALISED = [0.0], [1.0]
 _EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
 
 
@@ -33,6 +47,7 @@ class Source:
     class_names: list[str] | None = None
     files: list[str] | None = None  # by data set index
     root: str | None = None
+    columns: list[str] | None = None  # of a DataFrame
     is_random = False  # whether loading a sample twice can give two results
 
     def example(self, count: int = 1) -> Inputs:
@@ -45,20 +60,15 @@ class Source:
 
     def checksums(self, batch: Batch) -> np.ndarray:
         """Compute a number for each row that changes with the sample's content and label."""
-        count = len(batch.indices)
-        values = [batch.inputs] if isinstance(batch.inputs, Tensor) else batch.inputs.values()
-        tensors = []
-        if not self.is_random:  # random content would never match again
-            tensors = [
-                value.detach().cpu()
-                for value in values
-                if isinstance(value, Tensor) and value.shape[:1] == (count,)
-            ]
-        contents = (
-            b"".join(xxhash.xxh3_64_digest(_bytes_of(tensor[row])) for tensor in tensors)
-            for row in range(count)
-        )
-        return _checksums(contents, batch.indices, batch.labels)
+        return batch_checksums(batch)
+
+    def labels(self) -> Iterator[np.ndarray]:
+        """Yield the labels as the data has them, some at a time. No sample is used up."""
+        raise NotImplementedError
+
+    def without_augmentation(self, fallback: Callable[..., Any] | None) -> "Source | None":
+        """Give the same samples without their random steps, or None if that is impossible."""
+        return self
 
     def first_checksums(self, count: int) -> np.ndarray:
         """Compute the checksums of the first `count` rows, which resuming needs."""
@@ -104,20 +114,22 @@ class Indexed(Source):
         indices: np.ndarray | None = None,
         loader: torchdata.DataLoader[Any] | None = None,
     ) -> None:
-        self.dataset = dataset
         self.loader = loader
         self.indices = np.arange(len(dataset)) if indices is None else indices
         self.size = len(self.indices)
         if not self.size:
             raise DataError(_EMPTY)
-        self._collate = loader.collate_fn if loader else torchdata.default_collate
-        inner = dataset
+        self._collate = CollateBySize(loader.collate_fn if loader else torchdata.default_collate)
+        self._adopt(dataset)
+
+    def _adopt(self, dataset: Any) -> None:
+        self.dataset = inner = dataset
         positions = np.arange(len(dataset))
         while type(inner).__name__ == "Subset":
-            positions = np.asarray(inner.indices)[positions]
+            positions = as_array(inner.indices)[positions]
             inner = inner.dataset
         self.transform = getattr(inner, "transform", None)
-        names = getattr(inner, "wnids", getattr(inner, "classes", None))
+        names = getattr(inner, "wnids", getattr(inner, "classes", feature_names(inner)))
         if names is not None and getattr(inner, "target_transform", None) is None:
             self.class_names = [str(name) for name in names]
         # Only these two are known to give nothing but the transformed file and its label.
@@ -129,6 +141,7 @@ class Indexed(Source):
 
     def restricted(self, indices: np.ndarray) -> "Indexed":
         other = copy.copy(self)
+        other._draws = self._draws  # a part is loaded as the whole is
         other.indices = indices
         other.size = len(indices)
         vars(other).pop("_first", None)
@@ -140,41 +153,110 @@ class Indexed(Source):
 
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """Load the samples with these data set indices as one batch."""
-        samples = [self._sample(int(index)) for index in indices]
-        try:
-            return Batch(*split_batch(self._collate(samples)), np.asarray(indices))
-        except (TypeError, RuntimeError) as error:
-            raise DataError(
-                f"Samples {indices[0]} to {indices[-1]} do not form a batch: {error}\n"
-                "Give the data set a transform that returns tensors of one size."
-            ) from error
+        return require_whole(self.load_by_size(indices)[0], np.asarray(indices))
 
-    def _sample(self, index: int) -> Any:
+    def load_by_size(self, indices: Sequence[int] | np.ndarray) -> list[Batch]:
+        """Load samples in order, in as few batches as their sizes allow.
+
+        Any random steps are seeded by the sample's index, so that it is the same each time.
+        """
+        if not self._draws:
+            return self._read(self.dataset, np.asarray(indices))
+        with borrowed_generators():
+            return self._read(Seeded(self.dataset), np.asarray(indices))
+
+    def _read(self, dataset: Any, indices: np.ndarray) -> list[Batch]:
+        samples = [self._sample(dataset, int(index)) for index in indices]
+        return numbered_batches(self._collate(samples), indices)
+
+    def _sample(self, dataset: Any, index: int) -> Any:
         try:
-            return self.dataset[index]
+            return dataset[index]
         except OSError as error:
             name = self.files[index] if self.files else f"sample {index}"
             raise DataError(f"Cannot read {name}: {error}. Replace it, then run again.") from error
+
+    def first_sample(self) -> Any:
+        """Give the first sample as the data set has it."""
+        with borrowed_generators():
+            return self._sample(self.dataset, int(self.indices[0]))
+
+    def labels(self) -> Iterator[np.ndarray]:
+        if self.samples is not None:
+            labels = [self.samples[index][1] for index in self.indices]
+            yield given_labels(Batch({}, labels, self.indices))
+            return
+        for index in np.random.default_rng(0).permutation(self.indices):  # data may be sorted
+            batch = self.load([index])
+            if batch.labels is None:
+                return
+            yield given_labels(batch)
 
     def example(self, count: int = 1) -> Inputs:
         if count == 1:
             return self._first
         count = min(count, getattr(self.loader, "batch_size", None) or count)  # sizes may vary
         step = max(1, len(self.indices) // count)
-        return self.load(self.indices[::step][:count]).inputs
+        batches = self.load_by_size(self.indices[::step][:count])
+        return max(batches, key=lambda batch: len(batch.indices)).inputs
 
     @cached_property
     def _first(self) -> Inputs:
         return self.load(self.indices[:1]).inputs
 
+    @property
+    def _probe(self) -> Probe:
+        return Probe(self.dataset, self.indices, self._read)
+
+    @property
+    def _is_known_fixed(self) -> bool:
+        is_fixed = isinstance(self.dataset, list | tuple | range) or (
+            self.files is not None and isinstance(self.transform, Preprocessing)
+        )
+        return is_fixed and self._collate.collate is torchdata.default_collate
+
+    @cached_property
+    def _draws(self) -> bool:
+        return not self._is_known_fixed and self._probe.draws()
+
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]
-        first = main_input(self._first)
-        states = _generator_states()
-        again = main_input(self.load(self.indices[:1]).inputs)
-        if _generator_states() != states:
-            return True
-        return not torch.equal(first.nan_to_num(), again.nan_to_num())
+        return not self._is_known_fixed and self._probe.is_random()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether `load` always gives the same. A generator of the data set's own prevents it."""
+        return not self.is_random or not self._probe.varies(same_seed=True)
+
+    def without_augmentation(self, fallback: Callable[..., Any] | None) -> "Indexed | None":
+        """Give the same samples without their random steps, or None if that is impossible.
+
+        Image files get `fallback`, if that gives them the same shape and normalisation.
+        """
+        if not self.is_random:
+            return self
+        if self.samples is not None and fallback and self._normalises_like(fallback):
+            files = images.ImageFiles(self.samples, fallback, self.class_names, self.root)
+            if self._probe.is_plain_form(files):
+                return self._reading(files)
+        try:
+            dataset = self._probe.without_random_steps()
+            return self._reading(dataset) if self._probe.is_plain_form(dataset) else None
+        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):
+            return None  # the user's code relies on a step that is gone
+
+    def _normalises_like(self, transform: Callable[..., Any]) -> bool:
+        ours, theirs = (normalisation_of(t) or _UNNORMALISED for t in (self.transform, transform))
+        try:
+            require_normalisation(ours, theirs)
+        except MismatchError:
+            return False
+        return True
+
+    def _reading(self, dataset: Any) -> "Indexed":
+        other = Indexed(dataset, self.indices, self.loader)
+        other.is_random = False
+        return other
 
     @cached_property
     def file_transform(self) -> Callable[[Image.Image], Any] | None:
@@ -223,34 +305,35 @@ class Indexed(Source):
         return [indices[i : i + size] for i in range(0, len(indices), size)]
 
     def batches_of(self, indices: np.ndarray, device: torch.device) -> Iterator[Batch]:
-        seeds = torch.Generator()  # spares the caller's generator
-        return self.load_groups(self.groups(indices, device), device, seeds)
+        """Yield these samples as `load` gives them."""
+        groups = self.groups(indices, device)
+        if self.loader is not None and self.loader.num_workers:
+            dataset = Seeded(self.dataset) if self._draws else self.dataset
+            seeds = torch.Generator()  # spares the caller's generator
+            return load_in_processes(self.loader, dataset, groups, device, seeds)
+        return self._load_here(self.load_by_size, groups, device)
 
     def load_groups(
         self, groups: list[np.ndarray], device: torch.device, seeds: torch.Generator
     ) -> Iterator[Batch]:
-        """Yield a batch for each group of indices. `seeds` seeds any worker processes."""
-        workers = 0
-        if self.loader is not None:
-            workers = self.loader.num_workers
-        elif self.files and device.type != "cpu" and len(groups) > 4:
-            workers = min(8, os.cpu_count() or 1)  # on a CPU they would only compete for cores
-        if not workers:
-            yield from map(self.load, groups)
-            return
-        loader = torchdata.DataLoader(
-            self.dataset,
-            batch_sampler=[group.tolist() for group in groups],
-            collate_fn=self._collate,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-            generator=seeds,
-            worker_init_fn=getattr(self.loader, "worker_init_fn", None),
-            multiprocessing_context=getattr(self.loader, "multiprocessing_context", None),
-        )
-        with loader_faults(ConnectionError, EOFError, FileNotFoundError):
-            for group, item in zip(groups, loader, strict=True):
-                yield Batch(*split_batch(item), group)
+        """Yield each group of samples, augmented anew. `seeds` seeds any worker processes."""
+        if self.loader is not None and self.loader.num_workers:
+            batches = load_in_processes(self.loader, self.dataset, groups, device, seeds)
+        else:
+            batches = self._load_here(partial(self._read, self.dataset), groups, device)
+        for group, batch in zip(groups, batches, strict=True):
+            yield require_whole(batch, group)
+
+    def _load_here(
+        self,
+        load: Callable[[np.ndarray], list[Batch]],
+        groups: list[np.ndarray],
+        device: torch.device,
+    ) -> Iterator[Batch]:
+        # On a CPU, threads would only compete with the model. Random draws need a fixed order.
+        if self.files and device.type != "cpu" and len(groups) > 1 and not self._draws:
+            return load_in_threads(load, groups)
+        return chain.from_iterable(map(load, groups))
 
     def checksums(self, batch: Batch) -> np.ndarray:
         return self.file_checksums(batch.indices) if self.files else super().checksums(batch)
@@ -266,7 +349,8 @@ class Indexed(Source):
     def checksums_as(self, indices: np.ndarray, then: np.ndarray, labels: Any) -> np.ndarray:
         """Compute the checksums that image files had with the indices `then` and these labels."""
         assert self.files is not None
-        return _checksums((Path(self.files[index]).read_bytes() for index in indices), then, labels)
+        contents = (Path(self.files[index]).read_bytes() for index in indices)
+        return content_checksums(contents, then, labels)
 
     def checksums_of(self, indices: np.ndarray) -> np.ndarray:
         if self.files:  # no need to decode them
@@ -282,17 +366,24 @@ class InMemory(Indexed):
 
     def __init__(self, inputs: Inputs, labels: Any = None) -> None:
         self._inputs = inputs
-        self._labels = None if labels is None else np.asarray(labels)
+        self._labels = None if labels is None else as_array(labels)
         count = len(main_input(inputs))
         if self._labels is not None and self._labels.shape[:1] != (count,):
             raise DataError(f"There are {count} inputs, but labels of shape {self._labels.shape}.")
         super().__init__(range(count))
 
+    def labels(self) -> Iterator[np.ndarray]:
+        if self._labels is not None:
+            yield given_labels(Batch({}, self._labels, self.indices))
+
+    def _read(self, dataset: Any, indices: np.ndarray) -> list[Batch]:
+        return [self.load(indices)]
+
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         rows = np.asarray(indices)
         labels = None if self._labels is None else self._labels[rows]
-        in_order = len(rows) and (np.diff(rows) == 1).all()
-        which = slice(rows[0], rows[-1] + 1) if in_order else torch.from_numpy(rows.astype(int))
+        is_range = len(rows) and (np.diff(rows) == 1).all()
+        which = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows.astype(int))
         return Batch(take(self._inputs, which), labels, rows)
 
 
@@ -305,6 +396,15 @@ class Stream(Source):
         if self._first is None:
             raise DataError(_EMPTY)
         self._batches = chain([self._first], self._batches)
+        self._held = items if isinstance(items, list | tuple) else None
+
+    def labels(self) -> Iterator[np.ndarray]:
+        """Yield those of a list of batches, or else of the first batch only."""
+        assert self._first is not None
+        if self._first.labels is not None:
+            yield from map(
+                given_labels, self._numbered(self._held) if self._held else [self._first]
+            )
 
     @staticmethod
     def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
@@ -331,43 +431,3 @@ class Stream(Source):
                 self._batches = chain([batch.rows(slice(keep, None))], self._batches)
                 break
         return np.concatenate(found)
-
-
-@contextmanager
-def loader_faults(*cut_off: type[Exception]) -> Iterator[None]:
-    """Turn the death of a loader's worker into a `DataError`.
-
-    torch reports it from a signal handler, so at any place in the main process. Reading from such
-    a worker may raise one of `cut_off` first.
-    """
-    try:
-        yield
-    except Exception as error:
-        raised_in_worker = str(error).startswith("Caught ")
-        lost = isinstance(error, cut_off) and not raised_in_worker
-        if not (lost or str(error).startswith("DataLoader worker")):
-            raise
-        raise DataError(
-            "A worker of the DataLoader has died, most often for lack of memory or of shared "
-            "memory. Lower num_workers and run again; what was stored is kept."
-        ) from error
-
-
-def _bytes_of(x: Tensor) -> memoryview:
-    return x.contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-def _checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.ndarray:
-    labels = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
-    if not isinstance(labels, list | tuple) or len(labels) != len(indices):
-        labels = [None] * len(indices)
-    checksums = []
-    for content, index, label in zip(contents, indices, labels, strict=True):
-        seed = xxhash.xxh32_intdigest(f"{index} {label}".encode())
-        checksums.append(xxhash.xxh3_64_intdigest(content, seed))
-    return np.array(checksums, np.uint64)
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy_position = np.random.get_state(legacy=False)["state"]["pos"]  # noqa: NPY002
-    return torch.get_rng_state().tolist(), numpy_position, random.getstate()
