@@ -35,7 +35,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|\w+(/0)?[!?])")
 def read_table(path: Path) -> list[Row]:
     """Read the rows of a UTF-8 table that are not empty, and pad them to the same width."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text("utf-8-sig"))
         lines = text.splitlines() or [""]
         separator = max(";\t|,", key=lambda sign: sum(sign in line for line in lines[:1000]))
         table = pd.read_csv(
@@ -102,7 +102,7 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
 
     listed: dict[Path, tuple[int, str]] = {}  # each image's line and label
     for line, cells in rows:
-        entry, label = cells[file_column], unicodedata.normalize("NFC", cells[label_column])
+        entry, label = cells[file_column], cells[label_column]
         found = images.find(entry)
         if len(found) != 1 or not label or _SPREADSHEET_ERROR.fullmatch(label):
             problem = "has no label" if len(found) == 1 else f"matches {len(found)} images"
@@ -291,7 +291,8 @@ def _split_off_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
         if len(cells) > 1 and any(whole_number(cell) is not None for cell in cells):
             break  # the classes have begun, and one may be called "label"
         stands_out = place == 0 or sum(map(bool, cells)) > 1 or line > rows[place - 1][0] + 1
-        if stands_out and any(heading in _NAME_HEADINGS for heading in headings):
+        is_below_title = place == 1 and " " in rows[0][1][0]
+        if (stands_out or is_below_title) and any(heading in _NAME_HEADINGS for heading in headings):
             return headings, rows[place + 1 :]
     return [], rows
 
