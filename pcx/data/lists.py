@@ -292,7 +292,8 @@ def _split_off_headings(rows: list[Row]) -> tuple[list[str], list[Row]]:
             break  # the classes have begun, and one may be called "label"
         stands_out = place == 0 or sum(map(bool, cells)) > 1 or line > rows[place - 1][0] + 1
         is_below_title = place == 1 and " " in rows[0][1][0]
-        if (stands_out or is_below_title) and any(heading in _NAME_HEADINGS for heading in headings):
+        has_heading = any(heading in _NAME_HEADINGS for heading in headings)
+        if has_heading and (stands_out or is_below_title):
             return headings, rows[place + 1 :]
     return [], rows
 
