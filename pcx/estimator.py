@@ -110,7 +110,7 @@ class PCX(BaseEstimator):
         The labels.
     class_names_ : list of str
     mixtures_ : mapping
-        A `PrototypeMixture` for each label.
+        A `PrototypeMixture` for each position in `classes_`.
     store_ : RelevanceStore
         The concept vectors of the training samples.
 
@@ -210,7 +210,7 @@ class PCX(BaseEstimator):
                 self._fit_on(store, model, None, pool)
             else:
                 model = ConceptModel.of(self.model, **self._model_settings())
-                source = model.open(data, labelled=not self.unlabelled and y is None)
+                source = model.open_training(data, labelled=not self.unlabelled and y is None)
                 source = source if y is None else with_labels(source, y)
                 self._fit_on_data(model, source, self.store, self.overwrite, None, pool)
         return self
@@ -234,7 +234,7 @@ class PCX(BaseEstimator):
         """
         self._check_parameters()
         earlier_model, earlier_store, earlier_fit = self.concept_model_, self.store_, self.fit_
-        source = earlier_model.open(data)
+        source = earlier_model.open_training(data, labelled=False)
         earlier_model.engine(source.example())  # refuses a model that has changed
         model = ConceptModel.of(earlier_model)
         if classes is None:
@@ -292,7 +292,8 @@ class PCX(BaseEstimator):
         Prediction
             A row for each sample. As an array it is the predicted labels.
         """
-        return self.concepts.judge(data, self.false_alarm_rate)
+        result = self.concepts.judge(data, self.false_alarm_rate)
+        return replace(result, label=self.store_.classes.in_data_labels(result.label))
 
     def transform(self, data: Any) -> np.ndarray:
         """Give the concept vectors that explain the predictions.
@@ -637,7 +638,8 @@ class PCX(BaseEstimator):
         self.store_, self.fit_ = store, fit
         self.layers_ = fit.layers
         self.layer_ = fit.layers[0] if len(fit.layers) == 1 else fit.layers
-        self.classes_, self.class_names_ = np.arange(len(store.classes)), store.classes.names
+        self.classes_ = store.classes.in_data_labels(np.arange(len(store.classes)))
+        self.class_names_ = store.classes.names
         self.mixtures_ = fit.prototypes.mixtures_
         name = model.model if isinstance(model.model, str) else None
         self.model_name_: str | None = getattr(model.model, "hub_name", name)

@@ -178,7 +178,7 @@ class Explorer:
         """Explain one input for its prediction, or for the class `label`."""
         keep_outputs = self.fit.score is not None
         if label is not None and isinstance(task_of(self.model.task), Classification):
-            source = open_source((inputs, np.array([label])))
+            source = open_source((inputs, self.store.classes.in_data_labels(np.array([label]))))
             rows = joined_rows(list(self.model.rows(source, "label", keep_outputs=keep_outputs)))
         else:
             source = open_source(inputs)
@@ -226,8 +226,8 @@ class Explorer:
         with progress_bar("Cropping samples", self.model.progress, total=len(pairs)) as bar:
             for layer in dict.fromkeys(layers):
                 places = np.flatnonzero(layers == layer)
-                for some in np.split(places, range(size, len(places), size)):
-                    inputs = self.training.inputs(rows[some])
+                for positions, inputs in self.training.batches(rows[places], size):
+                    some = places[positions]
                     with self.model.propagation(inputs, [layer]) as propagation:
                         found = propagation.layers[layer]
                         maps = propagation.neuron_heatmaps(found, channels[some], peaks[some])

@@ -1,5 +1,6 @@
 """The training samples of a run, found again for pictures and heatmaps."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display
 from pcx.data.images import ImageFiles
-from pcx.data.labels import NO_LABEL, label_array
+from pcx.data.labels import NO_LABEL
 from pcx.data.opening import open_source
+from pcx.data.plain import plain_training_data
 from pcx.data.sources import Indexed, Source, Stream
 from pcx.errors import DataError, MismatchError
 from pcx.model.concept_model import ConceptModel
@@ -38,6 +40,8 @@ class TrainingSamples:
             )
         else:
             source = open_source(data, None, self._model.transform)
+            if not store.description["random"]:
+                source = plain_training_data(source, self._model.transform)
         if not isinstance(source, Indexed):
             raise DataError("This needs training samples that can be read by index: a Dataset.")
         if source is not data and not _holds_samples(source, store):
@@ -61,6 +65,14 @@ class TrainingSamples:
         """The model inputs of these stored rows."""
         return self.source.load(self._store.indices[rows]).inputs
 
+    def batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[slice, Inputs]]:
+        """The inputs of these rows in batches of at most `size`, each with its part of `rows`."""
+        start = 0
+        for some in np.split(rows, range(size, len(rows), size)):
+            for batch in self.source.load_by_size(self._store.indices[some]):
+                yield slice(start, start + len(batch.indices)), batch.inputs
+                start += len(batch.indices)
+
     def pictures(self, rows: Any) -> list[np.ndarray]:
         return [self.display(main_input(self.inputs([row]))[0]) for row in rows]
 
@@ -73,8 +85,9 @@ class TrainingSamples:
                 "PCX.load(path, model, data)."
             )
         samples = [("", 0)] * (int(store.sample_indices.max()) + 1)
-        for index, file, label in zip(store.indices, store.files, store.labels, strict=True):
-            samples[index] = (str(root / file), int(label))
+        labels = store.classes.in_data_labels(store.labels).tolist()
+        for index, file, label in zip(store.indices, store.files, labels, strict=True):
+            samples[index] = (str(root / file), label)
         first = samples[store.indices[0]][0]
         if not Path(first).is_file():
             raise DataError(
@@ -95,6 +108,9 @@ def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
         comparable = description["has_files"] and is_classification
     else:
         comparable = not description["has_files"] and source.is_random == description["random"]
+        # Version 1 kept no checksum of the pixels of random samples.
+        has_pixels = store.fingerprint["data or preprocessing"] != "first sample random"
+        comparable = comparable and has_pixels and source.is_repeatable
     try:
         if comparable:
             expected = store.checksums[store.sample_indices.searchsorted(indices)]
@@ -104,7 +120,8 @@ def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
     # Files beside tensors, say: only shapes and labels can tell.
     batches = [source.load([index]) for index in indices]
     if is_classification:
-        labels, stored = np.concatenate(list(map(label_array, batches))), store.labels[rows]
+        labels = np.concatenate([store.classes.numbers(batch) for batch in batches])
+        stored = store.labels[rows]
         if not ((labels == stored) | (labels == NO_LABEL) | (stored == NO_LABEL)).all():
             return False
     return list(main_input(batches[0].inputs).shape[1:]) == description["input_shape"]

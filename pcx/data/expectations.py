@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from pcx.data.adapters import require_same_columns
 from pcx.data.batches import main_input
 from pcx.data.classes import require_same_numbering
 from pcx.data.display import Display
@@ -26,6 +27,7 @@ class Expectations:
     folders: list[str] | None
     from_files: bool
     transform: Callable[..., Any] | None  # what turned those files into inputs, where known
+    columns: list[str] | None = None  # of a DataFrame
 
     @classmethod
     def of(cls, source: Source) -> Self:
@@ -35,6 +37,7 @@ class Expectations:
             normalisation=source.normalisation,
             display=Display.of(samples, source.normalisation),
             folders=source.class_names,
+            columns=source.columns,
             from_files=bool(source.files),
             transform=source.file_transform,
         )
@@ -42,6 +45,7 @@ class Expectations:
     def require_met_by(self, source: Source, labelled: bool) -> None:
         """Refuse data that is known to be normalised, or labelled, unlike the training data."""
         require_normalisation(self.normalisation, source.normalisation)
+        require_same_columns(self.columns, source.columns)
         if labelled:
             require_same_numbering(self.folders, source.class_names)
         shape = list(main_input(source.example()).shape[1:])

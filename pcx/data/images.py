@@ -125,7 +125,8 @@ def require_no_strays(dataset: Any) -> None:
     """Refuse an image beside the class folders, which would leave all images without labels."""
     if isinstance(dataset, ImageFiles) and dataset.root and dataset.samples[0][1] == NO_LABEL:
         strays = [file for file, _ in dataset.samples if Path(file).parent == Path(dataset.root)]
-        if len(strays) < len(dataset):
+        is_unlabelled = all(label == NO_LABEL for _, label in dataset.samples)
+        if is_unlabelled and 0 < len(strays) < len(dataset):
             raise DataError(
                 f"{strays[0]} lies beside the class folders, so it has no label. Move it into "
                 "one, or fit by predicted class (unlabelled=True, --unlabelled)."

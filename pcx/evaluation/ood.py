@@ -98,7 +98,7 @@ def _scores(
     def path_of(title: str) -> Path | None:
         return None if folder is None else folder / f"{quote(title, safe=' ')}.h5"
 
-    training = Extraction(model, model.open(train, labelled=True), "label", keep_outputs=True)
+    training = Extraction(model, model.open_training(train), "label", keep_outputs=True)
     sources = [training.model.open(data) for data in sets.values()]
     are_indexed = all(isinstance(source, Indexed) for source in (training.source, *sources))
     if not are_indexed and not all(map(_reads_rows, detectors.values())):
@@ -128,7 +128,8 @@ def _scores_on_images(
         return list(map(CODE(model).fit(train).outlier_scores, sources))
     from pcx.evaluation.pytorch_ood import scores_on_images  # it needs the extra
 
-    return scores_on_images(detector, train, sources)
+    assert model.class_map is not None
+    return scores_on_images(detector, train, model.class_map, sources)
 
 
 def _by_title(given: Any) -> dict[str, Any]:

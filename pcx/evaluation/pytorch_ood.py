@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from pcx.data.batches import main_input
-from pcx.data.labels import label_array
+from pcx.data.classes import ClassMap
 from pcx.data.sources import Source
 from pcx.estimator import PCX
 from pcx.prototypes.scores.external import detector_scores, pytorch_ood
@@ -43,10 +43,12 @@ class PCXDetector(api.Detector):  # type: ignore[name-defined]
         return torch.from_numpy(self.run.predict(x).outlier_score).float().to(x.device)
 
 
-def scores_on_images(detector: Any, train: Source, sources: list[Source]) -> list[np.ndarray]:
+def scores_on_images(
+    detector: Any, train: Source, classes: ClassMap, sources: list[Source]
+) -> list[np.ndarray]:
     """Fit a detector object, and give its scores for each source. It makes passes of its own."""
     if detector.requires_fit:
-        detector.fit(DataLoader(_Batches(train), batch_size=None))
+        detector.fit(DataLoader(_Batches(train, classes), batch_size=None))
     return [detector_scores(detector, _inputs(source)) for source in sources]
 
 
@@ -55,9 +57,9 @@ def _inputs(source: Source) -> Iterator[Tensor]:
 
 
 class _Batches(IterableDataset[tuple[Tensor, Tensor]]):
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, classes: ClassMap) -> None:
+        self.source, self.classes = source, classes
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self.source.batches(torch.device("cpu")):
-            yield main_input(batch.inputs), torch.from_numpy(label_array(batch))
+            yield main_input(batch.inputs), torch.from_numpy(self.classes.numbers(batch))

@@ -111,7 +111,7 @@ def prototype_quality(
     )
     model.require_classification("prototype_quality")
     rng = np.random.default_rng(random_state)
-    train = _sampled(model.open(train, labelled=True), train_samples, rng)
+    train = _sampled(model.open_training(train), train_samples, rng)
     model = model.adapted(train)
     test = _sampled(model.open(test, labelled=True), test_samples, rng)
     _require_same_classes(train, test)

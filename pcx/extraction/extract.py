@@ -77,7 +77,7 @@ def extract(
         output=output,
         progress=progress,
     )
-    source = concept_model.open(data, labelled=target == "label")
+    source = concept_model.open_training(data, labelled=target == "label")
     extraction = Extraction(concept_model, source, target, keep_outputs)
     # Named classes that cannot be the outputs are an error; bare numbers may be chosen targets.
     folders = source.class_names or []

@@ -11,7 +11,7 @@ import torch
 
 from pcx.data import images, preprocessing
 from pcx.data.batches import main_input
-from pcx.data.classes import label_problem
+from pcx.data.classes import label_problem, sign_problem
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns
 from pcx.errors import DataError, MismatchError
@@ -140,6 +140,8 @@ class Extraction:
     def _check_rows(self, writer: StoreWriter, strict: bool) -> None:
         labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
         problem = label_problem(labels, predictions) if self.target == "label" else None
+        if self.target == "label" and (unclear := sign_problem(labels, self.extractor.classes)):
+            problem, strict = unclear, True
         if not len(labels):
             problem, strict = "The task finds no target in any sample. Check its targets().", True
         if problem and strict:
@@ -168,6 +170,7 @@ class Extraction:
             "precision": "bfloat16" if engine.dtype else "float32",
             "output": engine.network.output,
             "classes": self.extractor.classes.outputs,
+            "labels": self.extractor.classes.values,
             "target": self.target,
             "preprocessing": preprocessing.describe(self.source.transform),
             "data or preprocessing": f"first sample {_first_sample(self.source)}",
@@ -181,6 +184,7 @@ class Extraction:
             "value_range": [expected.display.black.tolist(), expected.display.white.tolist()],
             "class_names": self.extractor.classes.names,
             "folders": source.class_names if self.target == "label" else None,
+            "columns": source.columns,
             "aliases": self._aliases,
             "probe": self.extractor.engine.probe(shape),
             "input_shape": shape,
@@ -194,8 +198,6 @@ class Extraction:
 
 def _first_sample(source: Source) -> str:
     """A transform's text says nothing about a lambda in it, but its result does."""
-    if source.is_random:
-        return "random"
     first = main_input(source.example())[0].detach().cpu().double()
     ramp = torch.linspace(-1, 1, first.numel()).double()  # tells the order of channels and pixels
     return f"{first.mean():.3g} +- {first.std():.3g}, pattern {first.flatten() @ ramp:.3g}"

@@ -22,6 +22,8 @@ _REFIT = "Its vectors cannot be reused. Fit anew."
 
 def classes_after_growth(classes: Classes, earlier: RelevanceStore, source: Source) -> Classes:
     """The model outputs of data that has grown, if they follow from the earlier `classes`."""
+    if earlier.classes.values is not None:
+        return earlier.classes.as_option
     folders = source.class_names or []
     if isinstance(classes, Mapping) and folders and all(name in classes for name in folders):
         return classes
@@ -47,6 +49,9 @@ def can_reuse_rows(earlier: RelevanceStore, fingerprint: Fingerprint) -> bool:
     same_outputs = earlier.fingerprint["outputs"] == fingerprint["outputs"] and (
         not fingerprint["outputs"] or earlier.classes.outputs == fingerprint["classes"]
     )
+    values = fingerprint.get("labels")
+    if values != earlier.classes.values or (values and earlier.files is not None):
+        return False  # the labels of files are compared as class numbers
     return has_columns and same_layers and same_outputs and not fingerprint.get("task")
 
 

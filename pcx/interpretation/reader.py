@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pcx.data.batches import Batch, main_input
-from pcx.data.classes import Classes, ClassMap, require_matching_labels
+from pcx.data.classes import Classes, ClassMap, require_matching_labels, sign_problem
 from pcx.data.display import Display
-from pcx.data.labels import NO_LABEL, label_array
+from pcx.data.labels import NO_LABEL
 from pcx.data.preprocessing import normalisation_of, preprocessing_of
 from pcx.data.sources import Indexed, InMemory, Source
 from pcx.errors import DataError, ModelError
@@ -237,13 +237,16 @@ class LayerReader:
             predicted = response.logits.argmax(1).cpu().numpy()
             labels = predicted
             if labelled:
-                given = label_array(batch)
+                given = self.class_map(example).numbers(batch)
                 self.class_map(example).require_known(given, batch.indices)
                 pairs.append((given, predicted))
                 labels = np.where(given == NO_LABEL, predicted, given)
             yield response, torch.from_numpy(labels).to(device)
         if pairs:
-            require_matching_labels(*np.concatenate(pairs, axis=1))
+            given, predicted = np.concatenate(pairs, axis=1)
+            if problem := sign_problem(given, self.class_map(example)):
+                raise DataError(problem)
+            require_matching_labels(given, predicted)
 
     def training_maps(self, data: Any, seed: int) -> tuple[Tensor, Tensor]:
         """Collect the layer's values for as many random training images as fit in 2 GB.

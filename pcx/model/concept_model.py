@@ -16,11 +16,13 @@ from zennit.core import Composite
 
 from pcx.data.batches import Batch, Inputs, map_tensors
 from pcx.data.classes import Classes, ClassMap, class_names_of, map_classes
+from pcx.data.collating import loader_faults
 from pcx.data.expectations import Expectations
 from pcx.data.opening import open_source, single_input
+from pcx.data.plain import plain_training_data
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.rows import Rows
-from pcx.data.sources import Source, loader_faults
+from pcx.data.sources import Source
 from pcx.data.table import MemoryTable
 from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError, ModelError, PCXError
@@ -251,6 +253,20 @@ class ConceptModel:
         if expected is not None:
             expected.require_met_by(source, labelled)
         return source
+
+    def open_training(self, data: Any, labelled: bool = True) -> Source:
+        """Open training data, to be read without its random augmentation.
+
+        Parameters
+        ----------
+        data, labelled
+            As for `open`.
+
+        Returns
+        -------
+        Source
+        """
+        return plain_training_data(self.open(data, labelled), self.transform)
 
     def adapted(self, source: Source, labelled: bool = True) -> "ConceptModel":
         """Settle on training data what the settings leave open: layers, classes and inputs.
@@ -523,6 +539,7 @@ class ConceptModel:
 
     def _map_classes(self, source: Source, n_outputs: int, labelled: bool) -> ClassMap:
         names, task_names = class_names_of(self.class_names), task_class_names(task_of(self.task))
+        reads_labels = labelled and isinstance(task_of(self.task), Classification)
         class_map = map_classes(
             self.classes,
             source.class_names,
@@ -530,6 +547,7 @@ class ConceptModel:
             labelled=labelled,
             names=names if task_names is None else None,
             output_names=getattr(self.module, "class_names", None),
+            labels=source.labels() if reads_labels else (),
         )
         if task_names is None:
             return class_map

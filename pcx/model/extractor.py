@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pcx.data.batches import Batch
 from pcx.data.classes import ClassMap
-from pcx.data.labels import CONTRADICTED, NO_LABEL, label_array, label_tensor
+from pcx.data.labels import CONTRADICTED, NO_LABEL, label_tensor
 from pcx.data.table import Columns, layer_group
 from pcx.errors import DataError
 from pcx.model.targets import backward_passes, checked_targets
@@ -61,7 +61,7 @@ class Extractor:
         columns = {name: _as_array(column) for name, column in values.items()}
         columns["samples/index"] = batch.indices[found.sample.cpu().numpy()]
         if target == "prediction" and isinstance(self.task, Classification):
-            columns["samples/label"] = _labels_if_usable(batch)
+            columns["samples/label"] = _labels_if_usable(batch, self.classes)
         for layer in self.layers:
             totals = columns[f"{layer_group(layer.name)}/totals"]
             _require_finite(columns["samples/index"], torch.from_numpy(totals))
@@ -79,7 +79,7 @@ class Extractor:
 
     def labels(self, batch: Batch, required: bool = False) -> np.ndarray:
         """Each sample's class number, or `NO_LABEL` unless labels are `required`."""
-        labels = label_array(batch)
+        labels = self.classes.numbers(batch)
         self.classes.require_known(labels, batch.indices)
         if required and (labels == NO_LABEL).any():
             raise DataError("This needs labels. Pass (inputs, labels), or a folder for each class.")
@@ -187,11 +187,11 @@ def _peaks(maps: Tensor) -> Tensor:
     return places.flatten(1).int()
 
 
-def _labels_if_usable(batch: Batch) -> np.ndarray:
+def _labels_if_usable(batch: Batch, classes: ClassMap) -> np.ndarray:
     try:
-        return label_array(batch)
+        return classes.numbers(batch)
     except DataError:
-        return label_array(batch._replace(labels=None))
+        return classes.numbers(batch._replace(labels=None))
 
 
 def _require_finite(indices: np.ndarray, values: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from pcx.data.display import Display
 from pcx.data.expectations import Expectations
+from pcx.data.labels import as_python
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.rows import Rows, joined_rows
 from pcx.errors import PCXError
@@ -34,7 +35,7 @@ def model_of_store(model: Any, store: RelevanceStore, **settings: Any) -> Concep
     bound.output = fingerprint["output"]
     bound.concept_axis = {layer: store.concept_axis(layer) for layer in layers}
     bound.basis, bound.concept = None, definitions
-    bound.classes, bound.class_map = store.classes.outputs, store.classes
+    bound.classes, bound.class_map = store.classes.as_option, store.classes
     bound.expectations = _expectations(store)
     bound.origin = Origin.of(store)
     if settings.get("classes") is not None:
@@ -91,7 +92,7 @@ def _require_same_outputs(classes: Any, store: RelevanceStore) -> None:
         outputs = [int(classes[key]) for key in sorted(classes)]
         outputs = stored if by_name and set(stored) <= set(outputs) else outputs
     else:
-        outputs = np.asarray(classes).tolist()
+        outputs = as_python(classes)
     require_match(store.fingerprint, {"classes": outputs}, store.path, REFIT)
 
 
@@ -105,6 +106,7 @@ def _expectations(store: RelevanceStore) -> Expectations:
         normalisation=normalisation,
         display=Display.known(*normalisation) if normalisation else stored_display,
         folders=description.get("folders"),
+        columns=description.get("columns"),
         from_files=description["has_files"],
         transform=Preprocessing(**preprocessing) if preprocessing else None,
     )

@@ -215,7 +215,7 @@ def find_direction(
         raise PCXError("cav must be 'pattern' or 'svm', and pooling 'mean' or 'max'.")
     model = ConceptModel.of(model, layers=layer, classes=classes, device=device, progress=progress)
     model.require_classification("Revising a model")
-    source = model.open(data, labelled=True)
+    source = model.open_training(data)
     if not isinstance(source, Indexed):
         raise DataError("This needs data that can be read by index: a Dataset or its loader.")
     given = _as_mask(samples, source)

@@ -16,6 +16,7 @@ Fingerprint = TypedDict(
         "precision": str,
         "output": int | str | None,
         "classes": list[int],
+        "labels": NotRequired[list[Any] | None],  # where they are not the class numbers
         "target": str,
         "preprocessing": str,
         "data or preprocessing": str,
@@ -28,6 +29,7 @@ class Description(TypedDict):
 
     class_names: list[str]
     folders: NotRequired[list[str] | None]
+    columns: NotRequired[list[str] | None]  # of a DataFrame
     aliases: dict[str, str]
     probe: list[float] | None  # the first logits for a fixed input
     input_shape: list[int]

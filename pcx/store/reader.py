@@ -57,7 +57,11 @@ class RelevanceStore(Table):
             }
             self._columns = _column_names(file)
         self._require_limits()
-        self.classes = ClassMap(self.fingerprint["classes"], self.description["class_names"])
+        self.classes = ClassMap(
+            self.fingerprint["classes"],
+            self.description["class_names"],
+            self.fingerprint.get("labels"),
+        )
 
     def _require_limits(self) -> None:
         sizes = {
@@ -166,7 +170,7 @@ class RelevanceStore(Table):
             )
         other, names = copy.copy(self), list(map(str, class_names))
         other.description = {**self.description, "class_names": names}
-        other.classes = ClassMap(self.classes.outputs, names)
+        other.classes = ClassMap(self.classes.outputs, names, self.classes.values)
         return other
 
     def n_concepts(self, layer: LayerNames = None) -> int:

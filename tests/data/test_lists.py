@@ -29,7 +29,7 @@ def listed(tmp_path):
         "sep=;\n" + CLEAN.replace(",", " ; "),
         CLEAN.partition("\n")[2],
         CLEAN.partition("\n")[2].replace(",", " "),
-        CLEAN + CLEAN.replace("cat", "CAT"),
+        CLEAN + CLEAN.replace("file", "FILE"),
         'No,Class,Path,Note\n1,cat,"IMG/A 1.JPG",\n2,do\u0308g,b,"x, y"\n3,cat,./more/c.jpg,\n',
     ],
 )

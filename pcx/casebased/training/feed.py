@@ -12,7 +12,7 @@ from torch.utils.data import WeightedRandomSampler
 from pcx.casebased.network import PrototypeNetwork
 from pcx.data.batches import Batch, main_input
 from pcx.data.classes import require_same_numbering
-from pcx.data.images import ImageFiles, require_no_strays
+from pcx.data.images import require_no_strays
 from pcx.data.labels import NO_LABEL, label_array
 from pcx.data.sources import Indexed
 from pcx.data.views import random_view
@@ -66,22 +66,13 @@ class Feed:
         return source
 
     def _plain(self) -> Indexed:
-        source = self.source
-        if not source.is_random:
-            return source
-        shape = tuple(main_input(source.example()).shape[2:])
-        preprocessing = self.model.preprocessing
-        if (
-            source.samples is None
-            or not source.normalisation
-            or preprocessing is None
-            or preprocessing.size != shape
-        ):
+        plain = self.source.without_augmentation(self.model.preprocessing)
+        if plain is None:
             raise DataError(
                 "The data is augmented at random, but prototypes must be patches of real images. "
                 "Also pass the images without augmentation: fit(loader, plain=dataset)."
             )
-        return Indexed(ImageFiles(source.samples, preprocessing), source.indices)
+        return plain
 
     def labels_of(self, batch: Batch) -> Tensor:
         """Return a batch's labels, checked and on the model's device."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from pcx.data.annotations import Regions, open_annotations, visible
 from pcx.data.batches import Batch, main_input
 from pcx.data.classes import require_matching_labels
-from pcx.data.labels import NO_LABEL, label_array
+from pcx.data.labels import NO_LABEL
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.explanations.faithfulness import PERTURBATIONS, deletion, perturbation
@@ -197,7 +197,7 @@ def _add_scores(
     mean_colour = example.mean((0, 2, 3))
 
     def score(batch: Batch) -> tuple[Explained, pd.DataFrame]:
-        labels = label_array(batch)
+        labels = method.class_map(example).numbers(batch)
         method.class_map(example).require_known(labels, batch.indices)
         explained = method.explain(main_input(batch.inputs), scoring.top, display)
         case = Case(
