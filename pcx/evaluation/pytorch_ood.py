@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from pcx.data.batches import main_input
-from pcx.data.labels import label_array
+from pcx.data.classes import ClassMap
 from pcx.data.sources import Source
 from pcx.estimator import PCX
 from pcx.prototypes.scores.external import detector_scores, pytorch_ood
@@ -44,11 +44,13 @@ class PCXDetector(api.Detector):  # type: ignore[name-defined]
         return torch.from_numpy(self.run.predict(x).outlier_score).float().to(x.device)
 
 
-def scores_on_images(detector: Any, train: Source, sources: list[Source]) -> list[np.ndarray]:
+def scores_on_images(
+    detector: Any, train: Source, classes: ClassMap, sources: list[Source]
+) -> list[np.ndarray]:
     """Fit a detector object, and give its scores for each source. It makes passes of its own."""
     device = torch.device(getattr(detector, "device", None) or CPU)  # some do not move their inputs
     if detector.requires_fit:
-        detector.fit(DataLoader(_Batches(train, device), batch_size=None))
+        detector.fit(DataLoader(_Batches(train, classes, device), batch_size=None))
     return [detector_scores(detector, _inputs(source, device)) for source in sources]
 
 
@@ -57,9 +59,10 @@ def _inputs(source: Source, device: torch.device) -> Iterator[Tensor]:
 
 
 class _Batches(IterableDataset[tuple[Tensor, Tensor]]):
-    def __init__(self, source: Source, device: torch.device) -> None:
-        self.source, self.device = source, device
+    def __init__(self, source: Source, classes: ClassMap, device: torch.device) -> None:
+        self.source, self.classes, self.device = source, classes, device
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self.source.batches(CPU):
-            yield main_input(batch.inputs).to(self.device), torch.from_numpy(label_array(batch))
+            labels = torch.from_numpy(self.classes.numbers(batch))
+            yield main_input(batch.inputs).to(self.device), labels
