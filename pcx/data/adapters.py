@@ -96,7 +96,7 @@ class ImageRows(torch.utils.data.Dataset[Any]):
         found = _images_in(row)
         if len(found) != 1:
             raise DataError(f"A row holds {len(found)} images. Keep one column, with one in each.")
-        x = self.transform(images.as_rgb(found[0]))
+        x = images.transformed(found[0], self.transform)
         if not isinstance(row, Mapping):
             return (x, *row[1:2]) if isinstance(row, tuple | list) else x
         keys = [key for key in self._label_keys if key in row]

@@ -53,8 +53,11 @@ class ClassMap:
         return label_array(batch, self.values or (self.names if names_are_distinct else None))
 
     def in_data_labels(self, numbers: np.ndarray) -> np.ndarray:
-        """Give class numbers as the labels that the data has for them."""
-        return numbers if self.values is None else np.array(self.values)[numbers]
+        """Give class numbers as the data's labels. `NO_LABEL` becomes "", or among signs 0."""
+        if self.values is None:
+            return numbers
+        no_class = "" if isinstance(self.values[0], str) else 0
+        return np.array([*self.values, no_class])[numbers]
 
     def label(self, name_or_label: Any) -> int:
         """Give the number of the class with this label, name or number."""
