@@ -1,17 +1,21 @@
 """Writing files so that no failure damages an earlier result."""
 
+import errno
 import os
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-import filelock
-
 from pcx.errors import PCXError, StoreError
+from pcx.support import locks
+
+PATIENCE = 10.0  # seconds to wait for another writer that is only saving
+_REPLACE_PAUSES = (0.05, 0.2, 0.5, 1.0)
 
 
 class ScratchFolder:
@@ -30,17 +34,58 @@ class ScratchFolder:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Open a new file that replaces `path` only once it is whole. Hold `only_writer` for it."""
-    draft = path.with_name(f".{path.name}.draft")
+    target = path.resolve()  # a symbolic link stays, and its file is replaced
+    draft = target.with_name(f".{target.name}.draft")
     try:
-        with draft.open("w+b") as file:
+        draft.unlink(missing_ok=True)  # from a writer that was killed
+        with draft.open("x+b") as file:
+            if target.exists():
+                _copy_permissions(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        if target.exists() and target.stat().st_nlink > 1:
+            _replace_under_all_names(draft, target)
+        else:
+            _replace(draft, target)
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    status = source.stat()
+    with suppress(OSError, AttributeError):  # not every user may, and Windows has no owners
+        os.chown(target, -1, status.st_gid)
+        os.chown(target, status.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        shutil.copymode(source, target)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    for pause in _REPLACE_PAUSES:
+        with suppress(PermissionError):  # Windows refuses while any reader has the file open
+            draft.replace(target)
+            return
+        time.sleep(pause)
+    draft.replace(target)
+
+
+def _replace_under_all_names(draft: Path, target: Path) -> None:
+    """Hard links share a file, so that one is rewritten. `target` is whole at every moment."""
+    if shutil.disk_usage(target.parent).free < draft.stat().st_size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    shared = target.with_name(f".{target.name}.shared")
+    shared.unlink(missing_ok=True)
+    shared.hardlink_to(target)
+    try:
+        _replace(draft, target)
+        shutil.copyfile(target, shared)
+        _replace(shared, target)
+    finally:
+        shared.unlink(missing_ok=True)
 
 
 def side_file(path: Path) -> Path:
@@ -49,32 +94,33 @@ def side_file(path: Path) -> Path:
 
 
 @contextmanager
-def only_writer(path: Path) -> Iterator[None]:
-    """Hold the lock on `path`. The system releases it when the process ends, however it ends."""
+def only_writer(path: Path, patience: float = 0.0) -> Iterator[None]:
+    """Hold the lock on `path`, whose folder is made. Wait up to `patience` seconds for it."""
     if path.is_dir():
         raise StoreError(f"{path} is a folder. Give a file name, such as {path / 'run.h5'}.")
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
+    target = path.resolve()
     try:
-        lock.acquire()
-    except filelock.Timeout as error:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = locks.acquire(target, patience)
+    except locks.BusyError as error:
         raise StoreError(
             f"Another process is writing {path}. Wait for it, or use another path. If none is "
-            f"running, delete {lock.lock_file}."
-        ) from error
-    except NotImplementedError as error:
-        raise StoreError(
-            f"The file system of {path} has no locks. Write to a local disk, then copy the file."
+            f"running, delete {error}."
         ) from error
     except OSError as error:
         raise _cannot_write(path, error) from error
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def _cannot_write(path: Path, error: OSError) -> PCXError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "Free some space or choose another folder"
+    elif isinstance(error, PermissionError):
+        remedy = "Check the permissions and close any program that has the file open"
+    else:
+        remedy = "Choose another path"
     return StoreError(
-        f"Cannot write {path}: {error.strerror or error}. Free some space or choose another "
-        "folder, then run again. Earlier results and finished work are kept."
+        f"Cannot write {path}: {error.strerror or error}. {remedy}, then run again. Earlier "
+        "results and finished work are kept."
     )
