@@ -177,7 +177,7 @@ def test_update_leaves_the_saved_run_and_keeps_notes(model, train, on_disk, tmp_
     assert len(PCX.load(path).store_) == 400 and grown.fit_.notes.marks == {(label, 0): "valid"}
     grown.save(path)
     assert len(grown.store_.vectors()) == len(PCX.load(path).store_) == 401
-    assert [file.name for file in tmp_path.iterdir() if file.suffix != ".lock"] == ["run.h5"]
+    assert [file.name for file in tmp_path.iterdir()] == ["run.h5"]
 
 
 def test_update_refuses_folders_that_have_shifted(model, folder):

@@ -10,6 +10,7 @@ import h5py
 
 from pcx.errors import MismatchError, StoreError
 from pcx.support.files import replacing
+from pcx.support.outputs import Kind
 
 FORMAT_VERSION = 2
 
@@ -21,8 +22,7 @@ def reading(path: Path) -> Iterator[h5py.File]:
             f"There is no file {path}. Check the path, or finish the run that writes it."
         )
     try:
-        # A finished file is replaced, never changed, so readers need no lock.
-        with h5py.File(path, "r", locking=False) as file:
+        with _opened(path) as file:
             if str(file.attrs.get("format")) != "pcx":
                 raise StoreError(f"{path} is an HDF5 file, but not one of pcx. Use another path.")
             require_version(int(file.attrs["format_version"]), path)
@@ -34,11 +34,30 @@ def reading(path: Path) -> Iterator[h5py.File]:
         ) from error
 
 
-def require_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
+def _opened(path: Path) -> h5py.File:
+    try:
+        # A finished file is replaced, never changed, so readers need no lock.
+        return h5py.File(path, "r", locking=False)
+    except OSError:
+        # If the user has it open in this process, HDF5 wants the same flags as theirs.
+        return h5py.File(path, "r")
+
+
+def _is_pcx_file(path: Path) -> bool:
+    try:
+        with _opened(path) as file:
+            return str(file.attrs.get("format")) == "pcx"
+    except OSError:
+        return False
+
+
+PCX_FILE = Kind("a store or a run", _is_pcx_file)
+
+
+def require_version(version: int, path: Path, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise StoreError(
-            f"{path} has format version {version}, but this pcx reads up to {FORMAT_VERSION}. "
-            "Upgrade pcx."
+            f"{path} has format version {version}, but this pcx reads up to {newest}. Upgrade pcx."
         )
 
 

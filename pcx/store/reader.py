@@ -16,7 +16,8 @@ from pcx.data.classes import ClassMap
 from pcx.data.rows import Rows
 from pcx.data.table import Columns, LayerNames, Positions, Table, is_sparse, layer_group
 from pcx.errors import StoreError
-from pcx.store.arrays import checked, read_rows
+from pcx.store.arrays import checked
+from pcx.store.checksums import CHECKSUMS, read_column, seal_columns
 from pcx.store.files import reading
 from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.support.files import ScratchFolder
@@ -55,7 +56,7 @@ class RelevanceStore(Table):
                 layer: checked(file[f"{layer_group(layer)}/vectors"]).shape[1]
                 for layer in self.layers
             }
-            self._columns = _column_names(file)
+            self._columns = column_names(file)
         self._require_limits()
         self.classes = ClassMap(self.fingerprint["classes"], self.description["class_names"])
 
@@ -185,16 +186,15 @@ class RelevanceStore(Table):
         """Read some `rows` of a column by its name in the file format, such as "samples/label"."""
         with reading(self.path) as file:
             self._require_same(file)
-            dataset = checked(file[name])
             if rows is None or isinstance(rows, slice):
-                return dataset[rows or slice(None)]
+                return read_column(file, name, rows or slice(None))
             rows = np.asarray(rows)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
             rows = np.where(rows < 0, rows + len(self), rows)
             if (np.diff(rows) > 0).all():
-                return read_rows(dataset, rows)
+                return read_column(file, name, rows)
             unique, order = np.unique(rows, return_inverse=True)
-            return read_rows(dataset, unique)[order]
+            return read_column(file, name, unique)[order]
 
     def columns_between(self, start: int, stop: int) -> Columns:
         """Everything about these rows but their files, as a writer takes it."""
@@ -203,7 +203,7 @@ class RelevanceStore(Table):
         with reading(self.path) as file:
             self._require_same(file)
             return {
-                name: checked(file[name])[sparse if is_sparse(name) else dense]
+                name: read_column(file, name, sparse if is_sparse(name) else dense)
                 for name in names
                 if not name.startswith("head/")
             }
@@ -216,6 +216,7 @@ class RelevanceStore(Table):
             target.attrs["description"] = json.dumps(self.description)
             for group in file.keys() - {"run"}:
                 file.copy(group, target)
+        seal_columns(target, self._columns)  # those of version 1
 
     def _require_same(self, file: h5py.File) -> None:
         if file.attrs["id"] != self.id:
@@ -229,7 +230,8 @@ def temporary_store(path: Path, folder: ScratchFolder) -> RelevanceStore:
     return store
 
 
-def _column_names(file: h5py.File) -> list[str]:
-    groups = [name for name in file if name not in ("layers", "run")]
+def column_names(file: h5py.File) -> list[str]:
+    """List the data sets of a store, without those of a run."""
+    groups = [name for name in file if name not in ("layers", "run", CHECKSUMS)]
     groups += [f"layers/{name}" for name in file["layers"]]
     return [f"{group}/{name}" for group in groups for name in file[group]]

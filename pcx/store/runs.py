@@ -10,9 +10,9 @@ import numpy as np
 
 from pcx.errors import StoreError
 from pcx.store.arrays import checked
+from pcx.store.checksums import read_array, write_array
 from pcx.store.files import reading, writing
 from pcx.store.reader import RelevanceStore
-from pcx.support.files import only_writer
 
 Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
 
@@ -64,7 +64,8 @@ def _fit_id(file: h5py.File) -> bytes:
 
 
 def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
-    with only_writer(path), writing(path) as file:
+    """Call inside `only_writer(path)`."""
+    with writing(path) as file:
         store.copy_into(file)
         write_tree(file.create_group("run"), run)
 
@@ -79,6 +80,15 @@ def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
 def holds_run(path: Path) -> bool:
     with reading(path) as file:
         return "run" in file
+
+
+def holds_users_work(path: Path) -> bool:
+    """Whether a file has names, marks or a held-out calibration, which no fit brings back."""
+    with reading(path) as file:
+        if "run" not in file:
+            return False
+        has_notes = any(read_tree(file["run/notes"]).values())
+        return has_notes or json.loads(file["run/calibration"].attrs["kind"]) == "held-out"
 
 
 def read_settings(path: Path) -> Tree:
@@ -100,13 +110,13 @@ def write_tree(group: h5py.Group, tree: Mapping[str, Any]) -> None:
         if isinstance(value, Mapping):
             write_tree(group.create_group(key), value)
         elif isinstance(value, np.ndarray):
-            group[key] = value
+            write_array(group, key, value)
         else:
             group.attrs[key] = json.dumps(value, default=np.generic.item)
 
 
 def read_tree(item: h5py.Group | h5py.Dataset, skip: str = "") -> Any:
     if isinstance(item, h5py.Dataset):
-        return checked(item)[()]
+        return read_array(item)
     tree = {key: json.loads(value) for key, value in item.attrs.items()}
     return tree | {key: read_tree(item[key]) for key in item if key != skip}

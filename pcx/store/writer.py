@@ -9,6 +9,7 @@ import os
 import shutil
 import time
 import uuid
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -19,9 +20,13 @@ import h5py
 import numpy as np
 
 from pcx.data.table import Columns, concatenated
-from pcx.store.files import FORMAT_VERSION, require_match, require_version, writing
+from pcx.store.checksums import seal_columns
+from pcx.store.files import FORMAT_VERSION, PCX_FILE, require_match, require_version, writing
 from pcx.store.metadata import Description, Fingerprint, checksum_column
+from pcx.store.reader import column_names
+from pcx.store.runs import holds_users_work
 from pcx.support.files import replacing
+from pcx.support.outputs import holds_something, require_replaceable
 
 START_OVER = "Use another path, or start over with overwrite=True (--overwrite)."
 _PART_SECONDS, _PART_BYTES = 5.0, 16_000_000
@@ -31,6 +36,13 @@ class StoreWriter:
     """Call inside `only_writer(path)`."""
 
     def __init__(self, path: Path, fingerprint: Fingerprint, overwrite: bool) -> None:
+        require_replaceable(path, PCX_FILE)
+        if holds_something(path) and holds_users_work(path):
+            warnings.warn(
+                f"{path} has names, marks or a held-out calibration, which starting over drops. To "
+                "keep them, stop now, and leave out overwrite=True or use another path.",
+                stacklevel=6,
+            )
         self.path, self.fingerprint = path, fingerprint
         self.folder = path.with_name(path.name + ".partial")
         self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
@@ -105,6 +117,7 @@ class StoreWriter:
             if files:
                 names = [os.fsencode(name) for name in files]
                 file.create_dataset("samples/file", data=names, dtype=h5py.string_dtype())
+            seal_columns(file, column_names(file))
         self.discard()
 
     def discard(self) -> None:

@@ -45,7 +45,7 @@ def test_rows_and_the_documented_layout(model, some, path):
     predicted = pcx.extract(model, some, "features", target="prediction")
     rows = np.arange(299, 0, -7)
     np.testing.assert_allclose(
-        store.as_predicted("features", rows)[0], predicted.vectors(rows=rows), atol=1e-6
+        store.predicted_vectors("features", rows), predicted.vectors(rows=rows), atol=1e-6
     )
 
 
@@ -146,8 +146,11 @@ def test_foreign_damaged_and_newer_files_are_refused(model, some, path):
     path.write_text("my notes")
     with pytest.raises(StoreError, match="not a pcx file"):
         pcx.extract(model, some, path=path)
+    with pytest.raises(StoreError, match="does not recognise"):
+        pcx.extract(model, some, path=path, overwrite=True)
     assert path.read_text() == "my notes"
-    pcx.extract(model, some, path=path, overwrite=True)
+    path.write_text("")
+    pcx.extract(model, some, path=path)
     with h5py.File(path, "a") as file:
         file.attrs["format_version"] = 3
     with pytest.raises(StoreError, match="format version 3"):
