@@ -13,18 +13,29 @@ from pcx.casebased.network import PrototypeNetwork
 from pcx.casebased.parts.sources import SourcePatches
 from pcx.errors import StoreError
 from pcx.relevance.shift import restore_shifts
-from pcx.store.files import FORMAT_VERSION, require_version
-from pcx.support.files import replacing
+from pcx.store.files import require_version
+from pcx.support.outputs import Kind, output
 
+FORMAT_VERSION = 1  # of checkpoints and run folders; stores have their own
 MODEL_FILE = "model.safetensors"
 Tensors = Mapping[str, Tensor]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "pcx" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+CHECKPOINT = Kind("a checkpoint", _is_checkpoint)
 
 
 def save_model(model: PrototypeNetwork, path: Path) -> None:
     """Write the model to a `.safetensors` file, or into a folder."""
     if path.suffix.lower() != ".safetensors":
         path = path / MODEL_FILE
-    path.parent.mkdir(parents=True, exist_ok=True)
     write(path, model, {})
 
 
@@ -56,7 +67,7 @@ def write(path: Path, model: PrototypeNetwork, extra_tensors: Tensors, **notes: 
         key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, tensor in tensors.items()
     }
-    with replacing(path) as file:
+    with output(path, CHECKPOINT) as file:
         file.write(safetensors.torch.save(tensors, {"pcx": json.dumps(header, default=int)}))
 
 
@@ -65,7 +76,7 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["pcx"])
-            require_version(header["format_version"], path)
+            require_version(header["format_version"], path, FORMAT_VERSION)
             return header, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except (OSError, KeyError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise StoreError(

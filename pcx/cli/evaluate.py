@@ -7,6 +7,9 @@ from typer import Option
 
 from pcx.cli import options
 from pcx.errors import PCXError
+from pcx.support import tables
+from pcx.support.outputs import require_replaceable
+from pcx.support.signed import require_figures
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,13 +47,15 @@ def ood(
     precision: options.Precision = "float32",
 ) -> None:
     """Compare OOD detectors: one in-distribution set against any number of others."""
-    options.require_table(out)
     ood_sets = _named_folders(ood)
+    options.require_table(out, tables.OOD_SCORES, train, test, *map(Path, ood_sets.values()))
     from pcx.cli.classes import classes_for
     from pcx.evaluation import ood_benchmark
-    from pcx.evaluation.detectors import BUILT_IN
-    from pcx.support.tables import write_table
+    from pcx.evaluation.ood_results import PLOT_NAMES
+    from pcx.prototypes.scores.catalogue import BUILT_IN
 
+    if plots is not None:
+        require_figures(plots, PLOT_NAMES)
     results = ood_benchmark(
         {name: options.open_model(name, weights, size, mean, std) for name in model},
         train,
@@ -65,7 +70,8 @@ def ood(
         precision=precision,
     )
     if out is not None:
-        write_table(results.table if out.suffix.lower() == ".csv" else results.overview(), out)
+        table = results.table if out.suffix.lower() == ".csv" else results.overview()
+        tables.write_table(table, out, tables.OOD_SCORES)
     if plots is not None:
         results.save_plots(plots)
     options.show(results, out, plots)
@@ -131,7 +137,6 @@ def evaluate(
     device: options.Device = None,
 ) -> None:
     """Score the explanations of each --method; without one, the prototypes of each layer."""
-    options.require_table(out)
     if not method and (annotations or metric or details or not (model and train)):
         raise PCXError(
             "Give --method to score explanations, or --model and --train for prototypes."
@@ -141,7 +146,13 @@ def evaluate(
             "With --method, give at most one --layer, and no --composite or --label-leak."
         )
     from pcx.cli.classes import classes_for
+    from pcx.evaluation.explanations.results import EXPLANATION_SCORES, PLOT_NAMES
 
+    kind = EXPLANATION_SCORES if method else tables.PROTOTYPE_SCORES
+    options.require_table(out, kind, train, test)
+    if details is not None:
+        require_figures(details, PLOT_NAMES)
+        require_replaceable(details / "samples.csv", tables.EVALUATED_SAMPLES, (train, test))
     network = options.open_model(model, weights, size, mean, std) if model else None
     outputs = classes_for(classes, train or test)
     device = options.pick_device(device)
@@ -192,7 +203,6 @@ def _score_prototypes(
     """Run `pcx evaluate` without `--method`. The `settings` are those of `prototype_quality`."""
     from pcx.data.layouts import Split
     from pcx.evaluation.quality import CONCEPT_SCORES, prototype_quality
-    from pcx.support.tables import write_table
 
     table = prototype_quality(
         model,
@@ -202,7 +212,7 @@ def _score_prototypes(
         **settings,
     )
     if out is not None:
-        write_table(table, out)
+        tables.write_table(table, out, tables.PROTOTYPE_SCORES)
     options.show(table.round(2).to_string(index=False), out)
 
 
@@ -225,7 +235,7 @@ def _score_explanations(
     from pcx.cli.methods import open_methods
     from pcx.data.layouts import Split
     from pcx.evaluation.explanations.benchmark import METRICS, explanation_benchmark
-    from pcx.support.tables import write_csv, write_table
+    from pcx.evaluation.explanations.results import EXPLANATION_SCORES
 
     if model is not None:
         model = model.to(device)
@@ -240,8 +250,9 @@ def _score_explanations(
     )
     if out is not None:
         is_csv = out.suffix.lower() == ".csv"
-        write_table(results.table.reset_index() if is_csv else results.overview(), out)
+        table = results.table.reset_index() if is_csv else results.overview()
+        tables.write_table(table, out, EXPLANATION_SCORES)
     if details is not None:
         results.save_plots(details)
-        write_csv(results.samples, details / "samples.csv")
+        tables.write_csv(results.samples, details / "samples.csv", tables.EVALUATED_SAMPLES)
     options.show(results, out, details)

@@ -1,12 +1,14 @@
 """Commands that make a run and use it on new images."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from pcx.cli import options
 from pcx.errors import PCXError
+from pcx.support.outputs import Kind, holds_something
+from pcx.support.tables import PREDICTIONS
 
 
 def fit(
@@ -39,21 +41,19 @@ def fit(
     ray: options.Ray = None,
 ) -> None:
     """Find a model's prototypes on its training images. Run it again to resume."""
-    options.require_output(out)
+    from pcx.store.files import PCX_FILE
+
+    options.require_output(out, PCX_FILE, data, calibration)
     if not (n_prototypes == "auto" or n_prototypes.isdecimal()):
         raise PCXError(f"--n-prototypes takes a number or 'auto', not {n_prototypes!r}.")
     from pcx.cli.classes import parse_classes
     from pcx.data.opening import open_source
     from pcx.estimator import PCX
-    from pcx.store.runs import holds_run
     from pcx.support.files import side_file
 
     network = options.open_model(model, weights, size, mean, std)
     source = open_source(data, network)
     mapping = parse_classes(classes, source.class_names)
-    earlier = PCX.load(out) if not overwrite and out.exists() and holds_run(out) else None
-    if earlier is not None:
-        _require_calibration(earlier, calibration, out)
     run = PCX(
         network,
         layer[0] if layer and len(layer) == 1 else layer or None,
@@ -64,7 +64,7 @@ def fit(
         class_names=class_names or mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
-        store=side_file(out) if overwrite and out.exists() else out,
+        store=side_file(out) if overwrite and holds_something(out) else out,
         device=options.pick_device(device),
         precision=precision,
         random_state=random_state,
@@ -73,14 +73,7 @@ def fit(
     ).fit(source)
     if calibration is not None:
         run.calibrate(calibration)
-    if earlier is not None:
-        if not earlier.fit_.notes_apply_to(run.fit_):
-            raise PCXError(
-                f"{out} has names or marks for prototypes that these settings would change. "
-                "Use another --out, or drop them with --overwrite."
-            )
-        run.fit_.notes = earlier.fit_.notes
-    run.save(out)
+    run.save(out, overwrite=overwrite)
     options.show(run, out)
 
 
@@ -97,28 +90,27 @@ def update(
 ) -> None:
     """Fit a run again after images or classes were added. Only the new images are extracted."""
     from pcx.cli.classes import classes_for
+    from pcx.store.files import PCX_FILE
+    from pcx.store.runs import holds_run
 
+    out = out or run
+    a_run = Kind("a run", lambda path: PCX_FILE.recognises(path) and holds_run(path))
+    options.require_output(out, a_run, data, calibration)
     fitted = options.open_run(run, model, weights, device, None)
-    if out is None:
-        _require_calibration(fitted, calibration, run)
-    else:
-        options.require_output(out)
-    notes, out = fitted.fit_.notes, out or run
+    is_in_place = out.exists() and out.samefile(run)
+    if is_in_place and calibration is None and fitted.calibration_ == "held-out":
+        raise PCXError(
+            f"{run} was calibrated on held-out images, which fitting again would undo. Give "
+            "--calibration, or another --out."
+        )
+    notes = fitted.fit_.notes
     fitted.set_params(store=out, **options.backend(ray)).update(data, classes_for(classes, data))
-    if out == run and len(fitted.fit_.notes) < len(notes):
+    if is_in_place and len(fitted.fit_.notes) < len(notes):
         raise PCXError(f"That would drop names or marks from {run}. Write to another file: --out.")
     if calibration is not None:
         fitted.calibrate(calibration)
     fitted.save(out)
     options.show(fitted, out)
-
-
-def _require_calibration(earlier: Any, calibration: Path | None, path: Path) -> None:
-    if calibration is None and earlier.calibration_ == "held-out":
-        raise PCXError(
-            f"{path} was calibrated on held-out images, which fitting again would undo. Give "
-            "--calibration, or another --out."
-        )
 
 
 def predict(
@@ -133,7 +125,7 @@ def predict(
 ) -> None:
     """Say for each image whether its prediction is an ordinary one."""
     if out is not None:
-        options.require_output(out, run, *images)
+        options.require_output(out, PREDICTIONS, run, data, *images)
     fitted = options.open_run(run, model, weights, device, data)
     if false_alarm_rate is not None:
         fitted.false_alarm_rate = false_alarm_rate

@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from pcx.cli import options
 from pcx.errors import PCXError
+from pcx.support.signed import FIGURE, FIGURE_FORMATS, write_figure
+from pcx.support.tables import AUDITED_SAMPLES, write_csv
 
 
 def _refuse_for_checkpoints(**given: Any) -> None:
@@ -33,8 +35,8 @@ def explain(
 ) -> None:
     """Show how one image compares with the prototypes."""
     if out is not None:
-        options.require_output(out, run, image)
-        if out.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
+        options.require_output(out, FIGURE, run, image)
+        if out.suffix.lower() not in FIGURE_FORMATS:
             raise PCXError(f"--out must end in .png, .pdf, .svg or .jpg, which {out} does not.")
     if options.is_checkpoint(run):
         _refuse_for_checkpoints(model=model, weights=weights, prototype=prototype)
@@ -49,7 +51,7 @@ def explain(
 
 def _show_explanation(explanation: object, plot: Callable[[], Any], out: Path | None) -> None:
     if out is not None:
-        plot().savefig(out, dpi=200)
+        write_figure(plot(), out, dpi=200)
     options.show(explanation, out)
 
 
@@ -59,19 +61,18 @@ def audit(
 ) -> None:
     """List shortcuts, bad labels and clusters of outliers. Needs neither model nor images."""
     if out is not None:
-        options.require_output(out, run)
+        options.require_output(out, AUDITED_SAMPLES, run)
     from pcx.audit import findings as audit  # not PCX, whose engine takes a second to import
     from pcx.audit import samples
     from pcx.run.fit import Fit
     from pcx.store.runs import read_run
-    from pcx.support.tables import write_csv
 
     store, state = read_run(run)
     fit = Fit.from_state(state, store)
     findings = audit.audit(store, fit, audit.MIN_SCORE, progress=True)
     if out is not None:
         rate = state["settings"]["false_alarm_rate"]
-        write_csv(samples.sample_table(store, fit, findings, rate), out)
+        write_csv(samples.sample_table(store, fit, findings, rate), out, AUDITED_SAMPLES)
     options.show(findings, out)
 
 
@@ -85,6 +86,9 @@ def report(
     device: options.Device = None,
 ) -> None:
     """Write an HTML report on what the model has learned, suspicious things first."""
+    from pcx.views.pages import page_path
+
+    out = page_path(out)  # refuses a foreign file before the work
     if options.is_checkpoint(run):
         _refuse_for_checkpoints(model=model, weights=weights)
         print(f"Wrote {options.open_checkpoint(run, data, device).report(out, localisation)}")

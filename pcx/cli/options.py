@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from pcx.errors import DataError, ModelError, StoreError
+from pcx.support.outputs import Kind, require_replaceable
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,25 +51,27 @@ Std = Annotated[str | None, Option(help="Channel deviations, like --mean.")]
 def pick_device(device: str | None) -> str:
     import torch
 
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return device or (accelerator.type if accelerator else "cpu")
+    if device:
+        return device
+    is_available = torch.accelerator.is_available()  # torch may be built for one that is absent
+    accelerator = torch.accelerator.current_accelerator() if is_available else None
+    return accelerator.type if accelerator else "cpu"
 
 
 def backend(ray: str | None) -> dict[str, Any]:
     return {"backend": "ray" if ray else "local", "address": ray}
 
 
-def require_output(path: Path, *inputs: Path) -> None:
+def require_output(path: Path, kind: Kind, *inputs: Path | None) -> None:
     """Fail before the work, not after it."""
     if path.is_dir() or not path.parent.is_dir():
         raise StoreError(f"Cannot write {path}: --out must name a file in an existing folder.")
-    if path.resolve() in [given.resolve() for given in inputs]:
-        raise StoreError(f"--out would overwrite the input {path}. Choose another name.")
+    require_replaceable(path, kind, inputs)
 
 
-def require_table(path: Path | None) -> None:
+def require_table(path: Path | None, kind: Kind, *inputs: Path | None) -> None:
     if path is not None:
-        require_output(path)
+        require_output(path, kind, *inputs)
         if path.suffix.lower() not in (".csv", ".md", ".tex"):
             raise StoreError(f"--out must end in .csv, .md or .tex, which {path} does not.")
 

@@ -6,20 +6,63 @@ import torch
 
 from pcx.demo import fashion
 from pcx.estimator import PCX
+from pcx.store.files import PCX_FILE
+from pcx.store.reader import RelevanceStore
+from pcx.support.outputs import Kind, head_of, output, require_replaceable
+from pcx.support.signed import FIGURE, write_figure
+from pcx.views.pages import page_path
+
+_SIGNATURE = "Trained by pcx demo"
+_FIGURES = ("explanation.png", "prototypes.png")
+
+
+def _is_demo_run(path: Path) -> bool:
+    if not PCX_FILE.recognises(path):
+        return False
+    store = RelevanceStore(path)
+    has_demo_classes = list(store.classes.names) == list(fashion.CLASS_NAMES)
+    return has_demo_classes and len(store) == len(fashion.load("train")[1])
+
+
+def _holds_unsigned_demo(folder: Path) -> bool:
+    """Version 0.2.0 signed nothing, so its demo is known by all its files together."""
+    weights, report = folder / "weights.pt", folder / "report.html"
+    figures = [folder / name for name in _FIGURES]
+    return (
+        all(file.is_file() for file in (weights, *figures, report))
+        and all(b"Matplotlib version" in head_of(figure) for figure in figures)
+        and all(file.stat().st_mtime <= report.stat().st_mtime for file in (weights, *figures))
+        and _is_demo_run(folder / "run.h5")
+    )
+
+
+def _is_demo_weights(path: Path) -> bool:
+    return _SIGNATURE.encode() in head_of(path)
 
 
 def run_demo(folder: Path) -> None:
     """Train a network with a planted shortcut, explain it, and write the results to `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
+    is_unsigned = _holds_unsigned_demo(folder)
+    weights = Kind("the demo's weights", lambda path: is_unsigned or _is_demo_weights(path))
+    figure = Kind(FIGURE.name, lambda path: is_unsigned or FIGURE.recognises(path))
+    require_replaceable(folder / "weights.pt", weights)
+    require_replaceable(folder / "run.h5", Kind("the demo's run", _is_demo_run))
+    for name in _FIGURES:
+        require_replaceable(folder / name, figure)
+    page_path(folder / "report.html")
+
     images, labels = fashion.load("train")
     images, watermarked = fashion.watermarked(images, labels)
     print(f"1. Training on {len(images):,} images; {len(watermarked)} shirts carry a watermark.")
     model = fashion.train(images, labels)
-    torch.save(model.state_dict(), folder / "weights.pt")
+    state = model.state_dict()
+    vars(state)["signature"] = _SIGNATURE  # an attribute, so that it is no key of the weights
 
     print("\n2. Fitting prototypes.")
     run = PCX(model).fit((images, labels))
-    run.save(folder / "run.h5")
+    run.save(folder / "run.h5")  # first, since it may refuse to drop the user's marks
+    with output(folder / "weights.pt", weights) as file:
+        torch.save(state, file)
     print(run)
 
     print("\n3. Validating predictions.")
@@ -28,8 +71,8 @@ def run_demo(folder: Path) -> None:
     print("Unseen clothes:    ", run.predict(fashion.load("test")[0]).headline())
     print("Handwritten digits:", foreign.headline())
     strangest = digits[foreign.outlier_score.argmax()]
-    run.explain(strangest).plot().savefig(folder / "explanation.png", dpi=150)
-    run.plot.prototypes("shirt").savefig(folder / "prototypes.png", dpi=150)
+    write_figure(run.explain(strangest).plot(), folder / "explanation.png", kind=figure)
+    write_figure(run.plot.prototypes("shirt"), folder / "prototypes.png", kind=figure)
 
     print(f"\n4. Auditing, without being told about the watermark.\n{run.audit()}")
     print(f"\nOpen {run.report(folder / 'report.html')} in a browser. Two figures lie beside it.")

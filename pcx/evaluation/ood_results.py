@@ -10,12 +10,14 @@ import pandas as pd
 
 from pcx.errors import PCXError
 from pcx.evaluation.metrics import METRICS, resampled
-from pcx.support.tables import as_latex, as_markdown, write_csv
+from pcx.support.signed import require_figures, write_figure
+from pcx.support.tables import OOD_SCORES, as_latex, as_markdown, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MEAN = "mean"
+PLOT_NAMES = ("*-roc-*.png", "*-scores-*.png")
 
 
 class Scores(NamedTuple):
@@ -93,7 +95,7 @@ class OODResults:
         path : str or Path
             The file to write.
         """
-        write_csv(self.table, path)
+        write_csv(self.table, path, OOD_SCORES)
 
     def to_markdown(self, metric: str = "auroc") -> str:
         """Format the `overview` of one metric as Markdown.
@@ -188,9 +190,9 @@ class OODResults:
             figure = Figure((6.0, 3.8), layout="constrained")
             draw(name, model, figure.add_subplot())
             file = re.sub(r"[^\w.-]", "_", f"{model}-{kind}-{name}.png")
-            figure.savefig(Path(folder, file), dpi=150)
+            write_figure(figure, Path(folder, file))
 
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        require_figures(Path(folder), PLOT_NAMES)
         for model in self.table["model"].unique():
             by_detector = self._of_model(model)
             for ood_set in next(iter(by_detector.values())).ood:

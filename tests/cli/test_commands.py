@@ -199,7 +199,10 @@ def test_update_and_a_held_out_calibration(command, own_model, folder, tmp_path)
     moved.rename(tmp_path / "aside.png")
     with pytest.warns(UserWarning, match="training samples"):
         command("fit", *own_model, "--data", folder, "--calibration", folder)
-    assert "held-out" in command("fit", *own_model, "--data", folder, fails=True)
+    command("fit", *own_model, "--data", folder)
+    assert pcx.PCX.load("run.h5").calibration_ == "held-out"
+    other = "--n-prototypes", 3
+    assert "held-out" in command("fit", *own_model, "--data", folder, *other, fails=True)
     (tmp_path / "aside.png").rename(moved)
     words = "update", "run.h5", *own_model, "--data", folder
     assert "held-out" in command(*words, fails=True)

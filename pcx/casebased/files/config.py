@@ -13,12 +13,12 @@ from torch.utils.data import Subset
 from pcx.casebased.model import CaseBasedModel
 from pcx.casebased.models.catalogue import MODELS, build_model
 from pcx.casebased.parts.backbone import Backbone
+from pcx.casebased.training.folder import ConfiguredFolder, require_run_folder
 from pcx.data.classes import class_names_of
 from pcx.data.layouts import open_split
 from pcx.data.preprocessing import Preprocessing
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
-from pcx.support.files import replacing
 from pcx.support.settings import Settings, read_yaml
 
 
@@ -77,6 +77,10 @@ def train_from_config(
     data_config = DataConfig.checked(data_settings, "data")
     root = path.parent / data_config.path.expanduser()
     open_split(root, "train", Preprocessing())  # a wrong path should not cost a download
+    folder = ConfiguredFolder(out)
+    folder.config = path.read_bytes()
+    weights = [path.parent / network.weights.expanduser()] if network.weights else []
+    require_run_folder(out, folder.config, weights)
 
     torch.manual_seed(recipe.random_state)
     backbone = _backbone(network, data_config, path.parent)
@@ -87,8 +91,7 @@ def train_from_config(
     if data_config.samples:
         chosen = np.random.default_rng(0).permutation(len(train))[: data_config.samples]
         train = Subset(train, np.sort(chosen).tolist())
-    _copy_config(path, out, overwrite)
-    model.fit(train, out=out, overwrite=overwrite, **recipe.model_dump())
+    model.fit(train, out=folder, overwrite=overwrite, **recipe.model_dump())
     return Trained(model, None if test is None else _accuracy(model, Indexed(test)))
 
 
@@ -110,15 +113,6 @@ def _class_names(config: DataConfig, folder: Path, found: list[str]) -> list[str
     if names and len(names) != len(found):
         raise DataError(f"data.class_names has {len(names)} names for {len(found)} classes.")
     return list(names or found)
-
-
-def _copy_config(path: Path, out: Path, overwrite: bool) -> None:
-    text = path.read_bytes()  # first, since `path` may be the copy itself
-    copy = out / "config.yaml"
-    if not out.is_file() and (overwrite or not copy.exists()):
-        out.mkdir(parents=True, exist_ok=True)
-        with replacing(copy) as file:
-            file.write(text)
 
 
 def _open_splits(root: Path, preprocessing: Preprocessing) -> tuple[Any, Any]:

@@ -1,11 +1,12 @@
 """A run folder: what was asked for, how far training has come, and the finished model."""
 
+import codecs
 import json
 import os
 import platform
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -22,14 +23,58 @@ from pcx.casebased.training.feed import Feed
 from pcx.casebased.training.plan import Recipe
 from pcx.errors import StoreError
 from pcx.relevance.private import weights_digest
-from pcx.store.files import FORMAT_VERSION, require_match, require_version
+from pcx.store.files import require_match, require_version
 from pcx.store.writer import START_OVER
 from pcx.support.files import only_writer, replacing
+from pcx.support.outputs import Kind, head_of, output, require_replaceable
 from pcx.support.tables import write_csv
 
 History = list[dict[str, Any]]
 _RECORD = "run.json"
 _PROGRESS = "progress.safetensors"
+_HISTORY = "history.csv"
+_CONFIG = "config.yaml"
+
+
+class ConfiguredFolder(str):
+    """The name of a run folder, with the `config` to keep there once the run has begun."""
+
+    config: bytes
+
+
+def _is_run_folder(path: Path) -> bool:
+    if checkpoint.CHECKPOINT.recognises(path / _PROGRESS):
+        return True
+    record = head_of(path / _RECORD) if (path / _RECORD).is_file() else b""
+    return record.startswith(b'{\n  "format_version"') and b'"first weights"' in record
+
+
+def _part_of_run(fits: Callable[[bytes], bool] = bool) -> Kind:
+    """Many tools use these names, so the rest of the folder has to vouch for such a file."""
+    return Kind("part of a run", lambda path: _is_run_folder(path.parent) and fits(head_of(path)))
+
+
+_KINDS = {
+    _RECORD: _part_of_run(),
+    _PROGRESS: _part_of_run(),
+    _HISTORY: _part_of_run(lambda text: text.startswith(codecs.BOM_UTF8)),
+    _CONFIG: _part_of_run(lambda text: b"backbone" in text),
+    checkpoint.MODEL_FILE: checkpoint.CHECKPOINT,
+}
+
+
+def require_run_folder(path: Path, config: bytes | None, inputs: Sequence[Path] = ()) -> None:
+    """Refuse a folder in which training would replace a foreign file, or one of `inputs`."""
+    if path.is_file():
+        raise StoreError(f"{path} is a file. A run needs a folder.")
+    for name, kind in _KINDS.items():
+        if name != _CONFIG or _needs_copy(path, config):
+            require_replaceable(path / name, kind, inputs)
+
+
+def _needs_copy(path: Path, config: bytes | None) -> bool:
+    copy = path / _CONFIG
+    return config is not None and not (copy.is_file() and copy.read_bytes() == config)
 
 
 class RunFolder:
@@ -55,12 +100,14 @@ class RunFolder:
             yield cls(None, model)
             return
         path = Path(out)
-        if path.is_file():
-            raise StoreError(f"{path} is a file. A run needs a folder.")
-        path.mkdir(parents=True, exist_ok=True)
+        config = out.config if isinstance(out, ConfiguredFolder) else None
+        require_run_folder(path, config)
         with only_writer(path / _RECORD):
             folder = cls(path, model)
             folder._begin(path, _run_settings(model, recipe, feed, path), feed.device, overwrite)
+            if config is not None and _needs_copy(path, config):
+                with output(path / _CONFIG, _KINDS[_CONFIG]) as file:
+                    file.write(config)
             yield folder
 
     def _begin(
@@ -69,7 +116,7 @@ class RunFolder:
         if (path / _RECORD).exists() and (path / _PROGRESS).exists() and not overwrite:
             try:
                 record = json.loads((path / _RECORD).read_bytes())
-                require_version(record["format_version"], path)
+                require_version(record["format_version"], path, checkpoint.FORMAT_VERSION)
                 require_match(record["settings"], settings, path, START_OVER)
                 return
             except (json.JSONDecodeError, KeyError) as error:
@@ -79,7 +126,7 @@ class RunFolder:
         (path / _PROGRESS).unlink(missing_ok=True)
         libraries = {name: version(name) for name in ("torch", "torchvision", "timm", "numpy")}
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": checkpoint.FORMAT_VERSION,
             "settings": settings,
             "versions": {
                 "pcx": version("pcx-xai"),
@@ -121,7 +168,7 @@ class RunFolder:
         if self.path is not None:
             self._next_save = 0
             self.note(history, None)
-            write_csv(pd.DataFrame(history), self.path / "history.csv")
+            write_csv(pd.DataFrame(history), self.path / _HISTORY, _KINDS[_HISTORY])
             checkpoint.save_model(self.model, self.path)
 
 

@@ -10,7 +10,8 @@ import pandas as pd
 
 from pcx.data.labels import NO_LABEL
 from pcx.errors import PCXError
-from pcx.support.tables import as_markdown
+from pcx.support.signed import require_figures, write_figure
+from pcx.support.tables import as_markdown, table_kind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +34,16 @@ HEADLINES = {
     "misalignment_score_drop": False,
     "randomised_all": False,
 }
+
+PLOT_NAMES = ("examples *.png", "parts.png")
+
+
+def _are_mean_scores(columns: set[str]) -> bool:
+    has_scores = bool(columns & HEADLINES.keys() - {"accuracy"})
+    return has_scores and "method" in columns and "index" not in columns
+
+
+EXPLANATION_SCORES = table_kind("a table of methods", _are_mean_scores)
 
 
 class Pictures(NamedTuple):
@@ -224,6 +235,7 @@ class ExplanationResults:
         """
         import matplotlib.pyplot as plt
 
+        require_figures(Path(folder), PLOT_NAMES)
         Path(folder).mkdir(parents=True, exist_ok=True)
         metrics = [name for name in HEADLINES if name in self.samples]
         methods = self.samples.dropna(how="all", subset=metrics)["method"].unique()
@@ -231,5 +243,5 @@ class ExplanationResults:
         if not self.parts.empty:
             figures["parts"] = cast("Figure", self.plot_parts().figure)
         for name, figure in figures.items():
-            figure.savefig(Path(folder, f"{quote(name, safe=' ')}.png"), dpi=150)
+            write_figure(figure, Path(folder, f"{quote(name, safe=' ')}.png"))
             plt.close(figure)
