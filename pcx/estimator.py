@@ -38,12 +38,13 @@ from pcx.relevance.bases import ConceptBasis
 from pcx.results import Prediction
 from pcx.run.fit import Fit
 from pcx.run.parameters import plain_parameters, restored_parameters
+from pcx.run.saving import remember, save_run
 from pcx.run.scoring import ChosenScore
 from pcx.run.summary import Summary, summarise
 from pcx.run.verdict import check_rate
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
-from pcx.store.runs import read_run, write_run
+from pcx.store.runs import read_run
 from pcx.support.cluster import open_pool
 from pcx.support.files import side_file
 from pcx.support.pool import Pool
@@ -511,21 +512,25 @@ class PCX(BaseEstimator):
         self._require_fitted()
         return self.fit_.calibration.kind
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write vectors, prototypes, calibration and parameters to one file. It holds no code.
+
+        Names, marks and a held-out calibration that the file already has for the same prototypes
+        are kept, and this run takes them on.
 
         Parameters
         ----------
         path : str or Path
             An HDF5 file. It may be the run's `store`.
+        overwrite : bool, default False
+            Drop those that were made for other prototypes, instead of refusing.
         """
         self._require_fitted()
         path, parameters = Path(path), self.get_params(deep=False)
         del parameters["model"]
         settings = plain_parameters(parameters | self._inherited_settings())
         settings["model_name"] = self.model_name_
-        with self.fit_.moving_to(path):
-            write_run(path, self.store_, {**self.fit_.state(), "settings": settings})
+        save_run(path, self.store_, self.fit_, settings, overwrite)
         if self.store_.path == side_file(path):
             self.store_.path = path.absolute()
             side_file(path).unlink()
@@ -556,6 +561,7 @@ class PCX(BaseEstimator):
         run = cls(model, **{"layer": state["layer"], **saved, **options})
         score = run.score if "score" in saved or "score" in options else None
         fit = Fit.from_state(state, store, score)
+        remember(fit, Path(path), store, state)
         if fit.score is None and not is_default(run.score):
             raise MismatchError(
                 f"{path} was calibrated for the default score. For another, fit again: "

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pcx.support.tables import write_csv
+from pcx.support.tables import PREDICTIONS, write_csv
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,7 +89,7 @@ class Prediction:
         ----------
         path : str or Path
         """
-        write_csv(self.to_frame(), path)
+        write_csv(self.to_frame(), path, PREDICTIONS)
 
     def headline(self) -> str:
         """Sum up the verdicts in one line.

@@ -7,6 +7,7 @@ import numpy as np
 from pcx.concepts.ranking import By, rank
 from pcx.prototypes.matching import by_class
 from pcx.store.reader import RelevanceStore
+from pcx.support.signed import write_array
 
 _SAMPLES = 40
 _MODES: dict[By, str] = {"relevance": "Rel", "activation": "Act"}
@@ -31,7 +32,7 @@ def export_crp(store: RelevanceStore, folder: str | Path) -> None:
             _write(store, layer, by, None, overall / f"{layer}_")
             for label, rows in classes.items():
                 _write(store, layer, by, rows, per_class / layer / f"{label}_")
-        np.save(per_class / "targets.npy", list(classes))
+        write_array(list(classes), per_class / "targets.npy")
 
 
 def _write(store: RelevanceStore, layer: str, by: By, rows: np.ndarray | None, stem: Path) -> None:
@@ -39,10 +40,9 @@ def _write(store: RelevanceStore, layer: str, by: By, rows: np.ndarray | None, s
     needed, places = np.unique(best.rows, return_inverse=True)
     peaks = store.by_concept(layer, f"{by}_peaks", needed)
     positions = np.take_along_axis(peaks, places.reshape(best.rows.shape), 0).astype(np.int64)
-    stem.parent.mkdir(parents=True, exist_ok=True)
     for name, values in {
         "data": store.indices[best.rows],
         "rel": best.values,
         "rf": positions,
     }.items():
-        np.save(f"{stem}{name}.npy", values)
+        write_array(values, Path(f"{stem}{name}.npy"))

@@ -25,6 +25,7 @@ from pcx.store.metadata import Description, Fingerprint
 from pcx.store.reader import RelevanceStore, temporary_store
 from pcx.store.writer import START_OVER, StoreWriter
 from pcx.support.files import ScratchFolder, only_writer
+from pcx.support.outputs import holds_something
 from pcx.support.pool import Pool
 from pcx.support.progress import progress_bar
 
@@ -79,7 +80,7 @@ class Extraction:
     ) -> RelevanceStore:
         fingerprint, can_start_over = self._fingerprint(), isinstance(self.source, Indexed)
         with only_writer(path):
-            if path.exists() and overwrite is not True:
+            if holds_something(path) and overwrite is not True:
                 try:
                     return self._reused(RelevanceStore(path), fingerprint)
                 except MismatchError:

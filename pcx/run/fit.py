@@ -36,6 +36,7 @@ class Fit:
     calibration: Calibration
     outlier_score: np.ndarray  # of each row, cross-fitted
     notes: Notes = field(default_factory=Notes)
+    seen: dict[Path, Any] = field(default_factory=dict)  # by file; see `pcx.run.saving`
 
     @classmethod
     def of(
@@ -77,14 +78,9 @@ class Fit:
             self.calibration = Calibration("held-out", self.score(rows))
         logger.info("Calibrated on %d held-out rows.", len(rows))
 
-    def notes_apply_to(self, other: "Fit") -> bool:
-        """Whether every prototype with a name or a mark is the same in `other`."""
-        noted = self.notes.marks | self.notes.prototype_names
-        return all(self._has_same(label, other, label) for label, _ in noted)
-
     def adopt_notes(self, earlier: "Fit", relabel: list[int]) -> None:
         """Take the notes of an earlier fit, but for those on prototypes that have changed."""
-        notes = earlier.notes
+        notes, self.seen = earlier.notes, dict(earlier.seen)
         self.notes.concept_names = notes.concept_names
         for key in notes.marks | notes.prototype_names:
             label, prototype = key
