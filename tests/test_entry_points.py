@@ -157,9 +157,5 @@ def test_settings_are_inherited_in_silence(name, awkward, plain, data, monkeypat
 @pytest.mark.parametrize("missing", SETTINGS)
 def test_the_model_needs_each_setting(missing, plain, data):
     settings = {name: value for name, value in SETTINGS.items() if name != missing}
-    try:
-        run = PCX(Awkward(plain), "maps", **settings).fit(data)
-    except PCXError as error:
-        assert f"{missing}=" in str(error)
-    else:
-        assert len(run.concepts) != 6
+    with pytest.raises(PCXError, match=f"{missing}="):
+        PCX(Awkward(plain), "maps", **settings).fit(data)

@@ -1,6 +1,8 @@
 """The concepts of a fitted run: their samples, and their heatmaps."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from pcx.concepts.training import TrainingSamples
 from pcx.data.batches import Inputs, main_input
 from pcx.data.opening import open_source
 from pcx.data.rows import Rows, joined_rows
+from pcx.errors import UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import row_of_class
 from pcx.model.stored import can_explain, rows_of
@@ -25,6 +28,7 @@ from pcx.run.verdict import judge
 from pcx.store.reader import RelevanceStore
 from pcx.support.progress import progress_bar
 
+logger = logging.getLogger(__name__)
 _CACHED_CROPS = 2_000
 
 
@@ -51,6 +55,18 @@ class Explorer:
 
     def __len__(self) -> int:
         return self.store.n_concepts(self.layers)
+
+    @cached_property
+    def has_heatmaps(self) -> bool:
+        """Whether there is a model, and relevance can pass it down to the training samples."""
+        if not can_explain(self.model):
+            return False
+        try:
+            with self.model.propagation(self.training.inputs([0]), []):
+                return True
+        except UnsupportedOperationError as error:
+            logger.info("Samples are shown without heatmaps. %s", error)
+            return False
 
     def table(self) -> pd.DataFrame:
         """Say where each concept lies.
@@ -118,7 +134,7 @@ class Explorer:
         label: int | str | None = None,
         count: int = 8,
     ) -> dict[int, list[np.ndarray]]:
-        """Cut each concept's reference samples down to it. Without the model they stay whole.
+        """Cut each concept's reference samples down to it. Without heatmaps they stay whole.
 
         Parameters
         ----------
@@ -136,7 +152,7 @@ class Explorer:
             int(concept): best.rows[best.values[:, column] != 0, column].tolist()
             for column, concept in enumerate(concepts)
         }
-        if not can_explain(self.model):
+        if not self.has_heatmaps:
             return {concept: self.training.pictures(rows) for concept, rows in references.items()}
         if len(self._crops) > _CACHED_CROPS:
             self._crops.clear()
@@ -226,13 +242,18 @@ class Explorer:
         with progress_bar("Cropping samples", self.model.progress, total=len(pairs)) as bar:
             for layer in dict.fromkeys(layers):
                 places = np.flatnonzero(layers == layer)
-                for some in np.split(places, range(size, len(places), size)):
-                    inputs = self.training.inputs(rows[some])
-                    with self.model.propagation(inputs, [layer]) as propagation:
-                        found = propagation.layers[layer]
-                        maps = propagation.neuron_heatmaps(found, channels[some], peaks[some])
-                    for place, x, heatmap in zip(some, main_input(inputs), maps, strict=True):
-                        picture = self.training.display(x)
-                        crop = crop_to_concept(picture, heatmap.cpu().numpy())
-                        self._crops[int(rows[place]), int(concepts[place]), by] = crop
-                    bar.update(len(some))
+                for group in np.split(places, range(size, len(places), size)):
+                    for part, inputs in self.training.batches(rows[group]):
+                        some = group[part]
+                        crops = self._cropped(inputs, layer, channels[some], peaks[some])
+                        for place, crop in zip(some, crops, strict=True):
+                            self._crops[int(rows[place]), int(concepts[place]), by] = crop
+                    bar.update(len(group))
+
+    def _cropped(
+        self, inputs: Inputs, layer: str, channels: np.ndarray, peaks: np.ndarray
+    ) -> list[np.ndarray]:
+        with self.model.propagation(inputs, [layer]) as propagation:
+            maps = propagation.neuron_heatmaps(propagation.layers[layer], channels, peaks)
+        pictures = map(self.training.display, main_input(inputs))
+        return list(map(crop_to_concept, pictures, maps.cpu().numpy()))

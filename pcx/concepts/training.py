@@ -1,5 +1,6 @@
 """The training samples of a run, found again for pictures and heatmaps."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class TrainingSamples:
         is_remembered = self._store.files is not None and self._model.transform is not None
         if not is_remembered and isinstance(self._data, Stream | None):
             return False
-        return main_input(self.source.example()).is_floating_point()
+        return self.display.can_draw(main_input(self.source.example())[0])
 
     @property
     def display(self) -> Display:
@@ -60,6 +61,16 @@ class TrainingSamples:
     def inputs(self, rows: Any) -> Inputs:
         """The model inputs of these stored rows."""
         return self.source.load(self._store.indices[rows]).inputs
+
+    def batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Inputs]]:
+        """The inputs of these rows, each with its part of them: at once, if they have one size."""
+        try:
+            whole = self.inputs(rows)
+        except DataError:
+            for place in range(len(rows)):
+                yield slice(place, place + 1), self.inputs(rows[place : place + 1])
+        else:
+            yield slice(None), whole
 
     def pictures(self, rows: Any) -> list[np.ndarray]:
         return [self.display(main_input(self.inputs([row]))[0]) for row in rows]

@@ -1,6 +1,6 @@
 """One form for a batch, whatever a loader yields."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,12 @@ Inputs = Tensor | Mapping[str, Any]
 
 _LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _MAIN_KEYS = ("pixel_values", "input_ids", "input_values", "inputs_embeds", "image", "x")
+
+
+class SharedKey(str):
+    """The key of a tensor that all samples of a batch share, such as CLIP's prompts."""
+
+    __slots__ = ()
 
 
 class Batch(NamedTuple):
@@ -55,13 +61,45 @@ def _as_tensor(value: Any) -> Any:
 
 
 def main_input(inputs: Inputs) -> Tensor:
-    """The tensor that is explained: the pixels or the tokens, not a mask."""
+    """The tensor that heatmaps and pictures show: the pixels or the tokens, not a mask.
+
+    The order of the keys plays no part.
+    """
     if isinstance(inputs, Tensor):
         return inputs
-    for key in (*_MAIN_KEYS, *inputs):
-        if isinstance(inputs.get(key), Tensor):
-            return inputs[key]
-    raise DataError(f"The batch has no tensor among its keys {list(inputs)}.")
+    keys = sorted((key for key, value in inputs.items() if isinstance(value, Tensor)), key=str)
+    if not keys:
+        raise DataError(f"The batch has no tensor among its keys {list(inputs)}.")
+
+    def rank(key: str) -> tuple[int, ...]:
+        x = inputs[key]
+        place = _MAIN_KEYS.index(key) if key in _MAIN_KEYS else len(_MAIN_KEYS)
+        may_be_main = not (isinstance(key, SharedKey) or is_mask(key, x))
+        return may_be_main, x.ndim > 3, -place, x.ndim, x.is_floating_point()
+
+    return inputs[keys[0] if len(keys) == 1 else max(keys, key=rank)]
+
+
+def is_mask(key: str, tensor: Tensor) -> bool:
+    """Whether an input only says which parts of another one count."""
+    return tensor.dtype == torch.bool or "mask" in str(key).lower().split("_")
+
+
+def sample_keys(inputs: Mapping[str, Any]) -> list[str]:
+    """The keys of the tensors that have a row for each sample."""
+    rows = main_input(inputs).shape[:1]
+    return [
+        key
+        for key, value in inputs.items()
+        if isinstance(value, Tensor) and value.shape[:1] == rows and not isinstance(key, SharedKey)
+    ]
+
+
+def with_shared(inputs: Inputs, keys: Collection[str]) -> Inputs:
+    """The same inputs, in which `take` leaves these keys whole."""
+    if isinstance(inputs, Tensor) or not keys:
+        return inputs
+    return {SharedKey(key) if key in keys else key: value for key, value in inputs.items()}
 
 
 def map_tensors(inputs: Inputs, function: Callable[[Tensor], Tensor]) -> Inputs:
@@ -71,4 +109,10 @@ def map_tensors(inputs: Inputs, function: Callable[[Tensor], Tensor]) -> Inputs:
 
 
 def take(inputs: Inputs, rows: Any) -> Inputs:
-    return map_tensors(inputs, lambda x: x[rows] if x.ndim else x)
+    """Some of the samples. A tensor of another length than the batch stays whole."""
+    if isinstance(inputs, Tensor):
+        return inputs[rows]
+    cut = sample_keys(inputs)
+    taken = {key: value[rows] if key in cut else value for key, value in inputs.items()}
+    whole = [key for key, value in inputs.items() if isinstance(value, Tensor) and key not in cut]
+    return with_shared(taken, whole)

@@ -1,7 +1,7 @@
 """Model inputs as pictures, in their true colours."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -19,15 +19,19 @@ class Display:
 
     black: np.ndarray
     white: np.ndarray
+    channel_axis: int | None = 1  # in a batch of inputs; None if they have no channels
 
     @classmethod
-    def of(cls, samples: Tensor, normalisation: Normalisation | None) -> Self:
+    def of(
+        cls, samples: Tensor, normalisation: Normalisation | None, channel_axis: int | None = 1
+    ) -> Self:
         """By the normalisation if the images lie within it, and else by their own range."""
+        samples = _channels_first(samples, channel_axis).float()
         if normalisation is not None:
             known = cls.known(*normalisation)
             if samples.ndim != 4 or known.holds(samples):
-                return known
-        return cls.estimated(samples)
+                return replace(known, channel_axis=channel_axis)
+        return replace(cls.estimated(samples), channel_axis=channel_axis)
 
     @classmethod
     def known(cls, mean: Sequence[float], std: Sequence[float]) -> Self:
@@ -68,13 +72,19 @@ class Display:
         black, white = (like.new_tensor(v).view(-1, 1, 1) for v in (self.black, self.white))
         return black, white
 
+    def can_draw(self, sample: Tensor) -> bool:
+        """Whether a sample is an image, a volume, a signal or a row. Tokens are wide integers."""
+        is_pixels = sample.ndim > 2 or (sample.ndim == 2 and sample.element_size() <= 2)
+        ndim = _channels_first(sample[None], self.channel_axis).ndim - 1
+        return (sample.is_floating_point() or is_pixels) and 1 <= ndim <= 4
+
     def __call__(self, sample: Tensor) -> np.ndarray:
         """An image as `(height, width, 3)` in 0 to 1; a signal or row as `(channels, time)`."""
-        if not sample.is_floating_point() or sample.ndim > 4:
+        if not self.can_draw(sample):
             raise DataError(
                 "Only images, volumes, signals and table rows can be drawn, not tokens."
             )
-        values = sample.detach().float().cpu().numpy()
+        values = _channels_first(sample[None], self.channel_axis)[0].detach().float().cpu().numpy()
         if values.ndim < 3:
             return np.atleast_2d(values)
         if values.ndim == 4:  # a volume, by its middle slice
@@ -82,6 +92,12 @@ class Display:
             return _grey((values - values.min()) / (np.ptp(values) or 1))
         values = (values - self.black[:, None, None]) / (self.white - self.black)[:, None, None]
         return values.transpose(1, 2, 0).clip(0, 1) if len(values) == 3 else _grey(values)
+
+
+def _channels_first(batch: Tensor, channel_axis: int | None) -> Tensor:
+    if batch.ndim < 3:
+        return batch
+    return batch.unsqueeze(1) if channel_axis is None else batch.movedim(channel_axis, 1)
 
 
 def _grey(channels: np.ndarray) -> np.ndarray:

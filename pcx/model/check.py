@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from zennit.core import Composite
 
-from pcx.data.batches import map_tensors
+from pcx.data.batches import take, with_shared
 from pcx.errors import ModelError
 from pcx.model.concept_model import ConceptModel
 from pcx.relevance.engine import one_hot
@@ -38,8 +38,8 @@ def check(
     DataFrame
         A row for each layer, in running order: `layer`, `type`, `shape` (of one sample),
         `concepts`, `share` (of the predicted logits that reaches the layer; biases absorb the
-        rest), `bypassed` (by a skip connection or a parallel branch) and `default` (the choice of
-        `layer=None`).
+        rest), `bypassed` (by a skip connection or a parallel branch) and `default` (whether
+        `layer=None` chooses it).
 
     Raises
     ------
@@ -54,17 +54,18 @@ def check(
     [8, 8, 3]
     """
     concept_model = ConceptModel.of(model, composite=composite, device=device, output=output)
-    inputs = map_tensors(concept_model.open(batch).example(_SAMPLES), lambda x: x[:_SAMPLES])
-    engine = concept_model.engine(inputs)
+    example = concept_model.open(batch).example(_SAMPLES)
+    engine = concept_model.engine(example)
+    inputs = take(with_shared(example, engine.network.shared_keys), slice(_SAMPLES))
     if not engine.network.rules.is_lrp:
         raise ModelError(
             f"{engine.composite!r} does not distribute the logit. Use an LRP composite."
         )
     # Named layers come with their axis of concepts, which may be unclear otherwise.
     named = concept_model.find_layers(engine) if concept_model.layers else []
-    by_site = {layer.site: layer for layer in [*engine.layers.usable(), *named]}
-    layers = [by_site[site] for site in engine.layers.all if site in by_site]
-    default = engine.layers.default() if not named or engine.layers.hidden() else None
+    defaults = engine.layers.defaults() if engine.layers.has_default else []
+    by_site = {layer.site: layer for layer in [*engine.layers.usable(), *defaults, *named]}
+    layers = [by_site[site] for site in engine.layers.site_info if site in by_site]
     with own_torch_state(engine.device):
         trace = engine.forward(inputs, layers, to_input=True)
         candidates = trace.logits.detach()
@@ -82,7 +83,7 @@ def check(
             "concepts": layer.concepts,
             "share": float((concepts.totals * logits.sign()).sum() / logits.abs().sum()),
             "bypassed": layer.bypassed,
-            "default": default is not None and layer.site == default.site,
+            "default": any(layer.site == default.site for default in defaults),
         }
         for layer, concepts in zip(layers, scores, strict=True)
     )

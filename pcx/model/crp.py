@@ -84,7 +84,7 @@ class CRP:
         Parameters
         ----------
         x : tensor with a batch axis of one, image or path
-        mask : array of a heatmap's shape
+        mask : array or tensor of a heatmap's shape
         layer : str
         y : int
             The model output to explain.
@@ -99,8 +99,11 @@ class CRP:
         """
         inputs = self.concept_model.one_input(x)
         with self.concept_model.propagation(inputs, [layer]) as propagation:
-            weights = torch.as_tensor(np.array(mask), device=propagation.engine.device)
-            shape = propagation.heatmap(y, {}).shape[1:]
+            weights = (
+                mask.detach() if isinstance(mask, torch.Tensor) else torch.tensor(np.array(mask))
+            )
+            whole = propagation.heatmap(y, {})
+            weights, shape = weights.cpu().to(whole.dtype).to(whole.device), whole.shape[1:]
             if weights.shape != shape:
                 raise DataError(
                     f"The mask has the shape {tuple(weights.shape)}; it needs {tuple(shape)}."

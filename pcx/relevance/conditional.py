@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pcx.data.batches import Inputs, main_input
-from pcx.errors import ModelError
+from pcx.errors import ModelError, UnsupportedOperationError
 from pcx.relevance import graph
 from pcx.relevance.bases import part_of
 from pcx.relevance.engine import Engine
@@ -26,9 +26,14 @@ class Propagation:
     def __init__(self, engine: Engine, inputs: Inputs, layers: Mapping[str, Layer]) -> None:
         self.engine, self.layers = engine, layers
         self.trace = engine.forward(inputs, list(layers.values()), to_input=True)
-        self._tokens = not main_input(inputs).is_floating_point()
+        network = engine.network
+        is_embedded = not main_input(inputs).is_floating_point() and network.integer_scale is None
+        self._channel_axis = -1 if is_embedded else network.input_axis
         if not self.trace.source.requires_grad:
-            raise ModelError("Heatmaps need floating-point inputs, or tokens that are embedded.")
+            raise UnsupportedOperationError(
+                "Heatmaps need inputs that the model computes with, or tokens that it embeds. "
+                "Convert these inputs to floating point before the model."
+            )
         self._from_logits: dict[Any, Tensor] = {}
 
     def activation(self, layer: Layer) -> Tensor:
@@ -60,7 +65,9 @@ class Propagation:
         relevance = signal
         if self.engine.network.rules.is_lrp or self.engine.composite == "input_x_gradient":
             relevance = nonzero(source) * signal
-        return relevance.sum(-1 if self._tokens else 1) if relevance.ndim > 2 else relevance
+        if self._channel_axis is None or relevance.ndim <= 2:
+            return relevance
+        return relevance.sum(self._channel_axis)
 
     def conditional(self, condition: Condition, exclude_parallel: bool = True) -> Tensor:
         """The heatmap for a condition such as `{"y": [281], "layer4": [7, 9]}`."""

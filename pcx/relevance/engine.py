@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from zennit.core import Composite
 
-from pcx.data.batches import Inputs, main_input, map_tensors
+from pcx.data.batches import Inputs, SharedKey, main_input, map_tensors, take, with_shared
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.relevance import graph
 from pcx.relevance.bases import relevance_of
 from pcx.relevance.composites import ACTIVATION_SCORES
+from pcx.relevance.keys import require_read, shared_keys
 from pcx.relevance.layers import Layer, Layers
 from pcx.relevance.network import Network, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
-from pcx.relevance.signature import parts_of
+from pcx.relevance.signature import MODEL_FAULTS, parts_of
 from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
@@ -60,27 +64,62 @@ class Engine:
             # A model with built-in prototypes brings its own rules, and names its concepts.
             prepare = getattr(private, "prepare_for_relevance", None)
             declared = prepare and prepare(self.network.rules.is_lrp)
+            network = self.network
+            example = with_shared(example, shared_keys(network.plain_output, example))
             # Two samples tell the batch axis from an axis of length one.
-            pair = map_tensors(example, lambda x: x[[0, -1]] if x.ndim else x)
+            pair = take(example, [0, -1])
             expected = self._run_as_written(pair)
-            trace = self.network.forward(pair, None, to_input=True)
-            try:
-                self._require_same_logits(trace, expected)
-            except ModelError:  # perhaps the model relies on changing such an alias in place
-                self.network.may_split_aliases = False
-                trace = self.network.forward(pair, None, to_input=True)
-                self._require_same_logits(trace, expected)
-            self.layers = Layers(self.network, trace, declared)
+            if not isinstance(pair, Tensor):
+                network.shared_keys = [key for key in pair if isinstance(key, SharedKey)]
+                require_read(private, {**map_tensors(pair, partial(network.place, fast=False))})
+            trace = self._survey(pair, expected)
+            if not trace.source.requires_grad:
+                trace = self._survey_as_floats(pair, expected) or trace
+            network.input_axis = trace.axes.input_axis(main_input(pair))
+            self.layers = Layers(network, trace, pair, declared)
+            network.arrangements = self.layers.arrangements()
             self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
         self._expected = pair, expected
+
+    def _survey(self, pair: Inputs, expected: object) -> Trace:
+        trace = self.network.forward(pair, None, to_input=True)
+        try:
+            self._require_same_logits(trace, expected)
+        except ModelError:  # perhaps the model relies on changing such an alias in place
+            self.network.may_split_aliases = False
+            trace = self.network.forward(pair, None, to_input=True)
+            self._require_same_logits(trace, expected)
+        return trace
+
+    def _survey_as_floats(self, pair: Inputs, expected: object) -> Trace | None:
+        """Integers that are not embedded may be pixels. Find the floats that stand for them.
+
+        A model either scales any input, or scales integers alone, as torchvision's ToDtype does.
+        """
+        dtype = main_input(pair).dtype
+        scales = [1.0] if dtype == torch.bool else [1.0, 1 / torch.iinfo(dtype).max]
+        assert self.network.output is not None
+        logits, found = parts_of(expected)[self.network.output], []
+        for candidate in scales:
+            self.network.integer_scale = candidate
+            with suppress(*MODEL_FAULTS, ValueError):
+                trace = self.network.forward(pair, None, to_input=True)
+                self._require_same_logits(trace, expected)
+                top = trace.logits.grad_fn
+                if top is not None and get_gradient_edge(trace.source).node in graph.below(top):
+                    error = float((trace.returned.detach() - logits).abs().max())
+                    found.append((error, candidate, trace))
+        _, scale, best = min(found, key=lambda each: each[0], default=(0, None, None))
+        self.network.integer_scale = scale
+        return best
 
     def _run_as_written(self, pair: Inputs) -> object:
         try:
             return self.network.plain_output(pair)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+        except MODEL_FAULTS as error:
             raise input_error(main_input(pair), error) from error
 
     def _require_same_logits(self, trace: Trace, output: object) -> None:
@@ -152,9 +191,14 @@ class Engine:
             )
         except (PCXError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, TypeError, IndexError, AssertionError):
+        except MODEL_FAULTS:
             self._run_as_written(inputs)  # blames the input where the model itself refuses it
             raise
+        if trace.logits.shape[1] != self.n_outputs:
+            raise DataError(
+                f"The model gives {trace.logits.shape[1]} logits for this batch, but gave "
+                f"{self.n_outputs} before. Give every batch the same prompts."
+            )
         for layer in layers:
             calls = self.layers.calls[layer.site.module]
             if trace.calls[layer.site.module] != calls and "@" not in layer.name:

@@ -9,12 +9,18 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 
+from pcx.data.batches import Inputs
 from pcx.errors import ModelError
-from pcx.relevance import graph
+from pcx.relevance.arrangements import AS_RETURNED, Arrangement, Frames, used_states
+from pcx.relevance.axes import CHANNELS
 from pcx.relevance.bases import ConceptBasis, codes_of
-from pcx.relevance.network import Network, Site, Trace
+from pcx.relevance.cuts import Paths
+from pcx.relevance.network import INPUT, Network, Site, Trace
 from pcx.relevance.private import private_copy
+from pcx.relevance.samples import SampleAxis, sample_axes
+from pcx.relevance.signature import STATES
 
 _NAME = re.compile(r"(?P<module>.*?)(@(?P<call>\d+))?(\[(?P<part>\w+)\])?")
 
@@ -23,14 +29,15 @@ _NAME = re.compile(r"(?P<module>.*?)(@(?P<call>\d+))?(\[(?P<part>\w+)\])?")
 class Layer:
     name: str
     site: Site
-    shape: tuple[int, ...]  # with the batch axis
+    shape: tuple[int, ...]  # as recorded, with the batch axis
     batch_axis: int | None
     axis: int | None  # of the concepts
     reached: bool  # whether the logits depend on it
-    bypassed: bool  # whether some path from the input to the logits avoids it
+    bypassed: bool  # whether some path from an input to the logits avoids it
     definition: Any = field(default=None, compare=False)  # a zennit-crp Concept, if not channels
     basis: ConceptBasis | None = field(default=None, compare=False)
     device: torch.device | None = field(default=None, compare=False)
+    arrangement: Arrangement = AS_RETURNED
 
     @property
     def usable(self) -> bool:
@@ -71,41 +78,50 @@ class Layer:
 class Layers:
     """Every module output of one recorded pass, in running order."""
 
-    def __init__(self, network: Network, trace: Trace, declared: str | None = None) -> None:
+    def __init__(
+        self, network: Network, trace: Trace, pair: Inputs, declared: str | None = None
+    ) -> None:
         self._declared = declared
         self._modules, self.calls = network.modules, trace.calls
         self._aliases = dict(network.model.named_modules(remove_duplicate=False))
-        # Without a differentiable input, as with an EmbeddingBag, paths end at the first module.
-        ends = map(_node, [trace.source, *trace.recorded.values()])
-        top, bottom = trace.logits.grad_fn, next(filter(None, ends), None)
-        reached = graph.below(top) if top else {}
-        main_path = graph.on_every_path(top, bottom) if top and bottom else set()
+        self.site_info = trace.site_info
         self._parts: dict[tuple[str, int], list[Site]] = {}
         for site in trace.recorded:
             self._parts.setdefault(site[:2], []).append(site)
-        self.all: dict[Site, Layer] = {}
+        paths = Paths(trace.logits.grad_fn)
+        nodes = {site: get_gradient_edge(x).node for site, x in trace.recorded.items()}
+        reached = {site: x for site, x in trace.recorded.items() if nodes[site] in paths.reached}
+        samples = sample_axes(network, pair, reached)
+        self._by_site: dict[Site, Layer] = {}
         for site, tensor in trace.recorded.items():
-            shape, node = tuple(tensor.shape), _node(tensor)
-            batch_axis = next((i for i, n in enumerate(shape[:2]) if n == len(trace.logits)), None)
-            axis = 1 if tensor.ndim == 2 else trace.site_info[site].role.axis
-            self.all[site] = Layer(
+            layout = self.site_info[site].role.layout
+            axes = layout.axes(tensor, network.input_axis if layout.is_raw else CHANNELS)
+            batch_axis, arrangement = samples.get(site, SampleAxis(None))
+            if (axes, batch_axis, tensor.ndim) == ([0, 2], 1, 3):
+                axes, arrangement = [2], used_states(tensor, trace.logits)
+            elif tensor.ndim == 2 and batch_axis is not None:
+                axes = [1 - batch_axis]
+            is_clear = len(axes) == 1 and axes[0] != batch_axis
+            self._by_site[site] = Layer(
                 self._name(site),
                 site,
-                shape,
+                tuple(arrangement.apply(tensor.detach(), len(trace.logits)).shape),
                 batch_axis,
-                None if axis == batch_axis else axis,
-                reached=node in reached,
-                bypassed=node not in main_path,
+                axes[0] if is_clear else None,
+                reached=site in reached,
+                bypassed=nodes[site] not in paths.always_crossed,
                 device=tensor.device,
+                arrangement=arrangement,
             )
-        self.site_info = trace.site_info
-        self._hidden = {
-            s for s, seen in self.site_info.items() if seen.layers_before < trace.layers_run
-        }
+        self.all = {site: layer for site, layer in self._by_site.items() if site.part != INPUT}
+        below_layer = paths.beneath(trace.axes.layer_nodes)
+        self._hidden = {site for site, node in nodes.items() if node in below_layer}
+        self._defaults = self._carriers(paths, nodes, paths.beneath(trace.axes.recurrent_nodes))
 
     def _name(self, site: Site) -> str:
         call = f"@{site.call}" if self.calls[site.module] > 1 else ""
-        return site.module + call + (f"[{site.part}]" if len(self._parts[site[:2]]) > 1 else "")
+        plain = [each for each in self._parts[site[:2]] if each.part not in (INPUT, *STATES)]
+        return site.module + call + ("" if plain == [site] else f"[{site.part}]")
 
     def usable(self) -> list[Layer]:
         return [layer for layer in self.all.values() if layer.usable and layer.axis is not None]
@@ -114,34 +130,84 @@ class Layers:
         """The usable layers that another layer with weights comes after."""
         return [layer for layer in self.usable() if layer.site in self._hidden]
 
-    def default(self) -> Layer:
+    def arrangements(self) -> dict[Site, Arrangement]:
+        return {site: layer.arrangement for site, layer in self._by_site.items()}
+
+    @property
+    def has_default(self) -> bool:
+        return self._declared is not None or bool(self.hidden() and self._defaults)
+
+    def defaults(self) -> list[Layer]:
         """The last feature map that all paths cross; without feature maps, the last hidden layer.
 
-        Of several modules that return it, the outermost is named. Trailing modules without
-        weights (activation, pooling) are left out, which gives `features.28` for VGG-16.
+        Where no one layer carries the whole decision, these are the parallel layers that do.
         """
         if self._declared is not None:
-            return self.all[self._site(self._declared)]
-        hidden = self.hidden()
-        if not hidden:
+            return [self._by_site[self._site(self._declared)]]
+        if not self.hidden():
             raise ModelError(
                 "No module of this model returns a hidden layer that the logits depend on. "
                 "Wrap the layer to explain in a module, such as nn.Identity(), and name it."
             )
-        order = {site: i for i, site in enumerate(self.all)}
+        if not self._defaults:
+            raise ModelError(
+                "Some branch bypasses every hidden layer of this model, so none explains its whole "
+                "decision. Name a layer from pcx.check, or pass the joined branches through a "
+                "module such as nn.Identity()."
+            )
+        return self._defaults
 
-        def merit(layer: Layer) -> tuple[int, ...]:
-            is_map = math.prod(layer.shape) > layer.concepts * layer.shape[layer.batch_axis or 0]
-            weighted = _ends_in_weights(self._modules[layer.site.module])
-            first = self.site_info[layer.site].first
-            plain = layer.name == layer.site.module
-            return not layer.bypassed, is_map, weighted, order[first], plain, order[layer.site]
+    def default(self) -> Layer:
+        """The default layer, for what can read only one."""
+        layers = self.defaults()
+        if len(layers) > 1:
+            raise ModelError(
+                f"This works on one layer, but the model decides in the parallel branches "
+                f"{[layer.name for layer in layers]}. Name one of them."
+            )
+        return layers[0]
 
-        return max(hidden, key=merit)
+    def _carriers(
+        self, paths: Paths, nodes: dict[Site, Node], below_recurrence: set[Node]
+    ) -> list[Layer]:
+        """Find the best layers that together carry all relevance, each part of it once."""
+        hidden = [
+            layer
+            for site, layer in self._by_site.items()
+            if site in self._hidden and layer.usable and layer.axis is not None
+        ]
+        order = {site: place for place, site in enumerate(self._by_site)}
+        hidden.sort(key=lambda layer: self._merit(layer, order))
+        # Relevance cannot pass a recurrent layer, and preprocessing has no concepts.
+        within_reach = [x for x in hidden if nodes[x.site] not in below_recurrence]
+        learned = [x for x in within_reach if not self.site_info[x.site].role.layout.is_raw]
+        outputs = [layer for layer in learned if layer.site.part != INPUT]
+        for candidates in (outputs, learned, within_reach, hidden):
+            whole = [layer for layer in candidates if not layer.bypassed]
+            if whole and (whole[-1] in learned or not learned):
+                return whole[-1:]
+            parallel = [layer for layer in candidates if layer.bypassed]
+            cut = paths.parallel_cut([nodes[layer.site] for layer in parallel]) if parallel else ()
+            if cut:
+                return [layer for site, layer in self._by_site.items() if nodes[site] in cut]
+        return []
+
+    def _merit(self, layer: Layer, order: dict[Site, int]) -> tuple[int, ...]:
+        """Of several modules that return one tensor, the outermost is named.
+
+        Trailing modules without weights (activation, pooling) are left out, which gives
+        `features.28` for VGG-16.
+        """
+        is_output = layer.site.part != INPUT
+        is_map = math.prod(layer.shape) > layer.concepts * layer.shape[layer.batch_axis or 0]
+        weighted = _ends_in_weights(self._modules[layer.site.module])
+        first = self.site_info[layer.site].first
+        plain = layer.name == layer.site.module
+        return is_output, is_map, weighted, order[first], plain, order[layer.site]
 
     def find(self, name: str | None, axis: int | None = None, definition: Any = None) -> Layer:
         """The layer called `name`, `name@call` or `name[part]`; None gives the default."""
-        layer = self.default() if name is None else self.all[self._site(name)]
+        layer = self.default() if name is None else self._by_site[self._site(name)]
         if not layer.reached:
             raise ModelError(
                 f"No relevance reaches {name!r}: it is detached, feeds only a gate or attention "
@@ -161,10 +227,16 @@ class Layers:
                     f"zennit-crp Concept, not {definition!r}."
                 )
             if type(definition).__name__ != "ChannelConcept":
+                if layer.arrangement != AS_RETURNED:
+                    raise ModelError(
+                        f"{name!r} does not have one row for each sample, which a zennit-crp "
+                        "Concept needs. Choose another layer, or use basis=."
+                    )
                 return replace(layer, axis=layer.axis or 1, definition=definition)
             axis = 1
         if axis is not None:
-            ndim = len(layer.shape)
+            has_frames = isinstance(layer.arrangement, Frames)  # an axis that the module lacks
+            ndim = len(layer.shape) - 1 if has_frames else len(layer.shape)
             if not -ndim <= axis < ndim or axis % ndim == layer.batch_axis:
                 raise ModelError(f"concept_axis={axis} does not fit the shape {layer.shape}.")
             layer = replace(layer, axis=axis % ndim)
@@ -192,17 +264,21 @@ class Layers:
                 f"from '{module}@0' to '{module}@{calls - 1}'."
             )
         sites = self._parts.get((module, call), [])
+        if match["part"] != INPUT:
+            sites = [site for site in sites if site.part != INPUT]
         if not sites:
             raise ModelError(f"{module!r} returns no new floating-point tensor. Choose another.")
+        layers = [self._by_site[site] for site in sites]
         if match["part"] is not None:
-            chosen = [site for site in sites if str(site.part) == match["part"]]
+            chosen = [layer for layer in layers if str(layer.site.part) == match["part"]]
         else:
-            reached = [site for site in sites if self.all[site].reached] or sites
-            chosen = [s for s in reached if self.all[s].shape == self.all[reached[0]].shape]
+            reached = [layer for layer in layers if layer.reached] or layers
+            reached = [layer for layer in reached if layer.site.part not in STATES] or reached
+            chosen = [layer for layer in reached if layer.shape == reached[0].shape]
         if len(chosen) != 1:
-            options = " or ".join(repr(self.all[site].name) for site in sites)
+            options = " or ".join(repr(layer.name) for layer in layers)
             raise ModelError(f"{module!r} returns {len(sites)} tensors. Select {options}.")
-        return chosen[0]
+        return chosen[0].site
 
     def _module_name(self, name: str) -> str:
         bare = name.replace("_orig_mod.", "")
@@ -230,10 +306,6 @@ def _with_basis(layer: Layer, basis: ConceptBasis) -> Layer:
             "decode those back."
         )
     return replace(layer, basis=basis)
-
-
-def _node(tensor: Tensor) -> torch.autograd.graph.Node | None:
-    return torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
 
 
 def _ends_in_weights(module: nn.Module) -> bool:

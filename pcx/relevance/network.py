@@ -12,20 +12,24 @@ import torch
 from torch import Tensor, nn
 from zennit.core import Composite
 
-from pcx.data.batches import Inputs, main_input, map_tensors
+from pcx.data.batches import Inputs, is_mask, main_input, map_tensors, sample_keys, with_shared
 from pcx.errors import ModelError
+from pcx.relevance.arrangements import AS_RETURNED, Arrangement
+from pcx.relevance.axes import AxisTracer, Layout
 from pcx.relevance.composites import RuleBook
 from pcx.relevance.folding import Folds, FoldsChanged
 from pcx.relevance.interpreter import Interpreter
 from pcx.relevance.kernels import Kernels
 from pcx.relevance.private import device_of
-from pcx.relevance.roles import Role, assign, is_data, is_tracked, role_of
-from pcx.relevance.signature import call_model, class_scores, parts_of, select_logits
+from pcx.relevance.roles import Gate, Role, assign, is_data, is_tracked, layout_of, role_of
+from pcx.relevance.signature import STATES, call_model, class_scores, module_parts, select_logits
 from pcx.relevance.zennit_rules import apply_rule
+
+INPUT = "input"  # as a part, what a dense layer reads
 
 
 class Site(NamedTuple):
-    """One tensor that a module returns."""
+    """One tensor that a module returns, or the input of a dense layer."""
 
     module: str
     call: int = 0
@@ -50,6 +54,7 @@ class Trace:
     recorded: dict[Site, Tensor] = field(default_factory=dict)
     calls: Counter[str] = field(default_factory=Counter)
     site_info: dict[Site, SiteInfo] = field(default_factory=dict)  # only in a survey
+    axes: AxisTracer = field(default_factory=AxisTracer)  # likewise
     layers_run: int = 0
     last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
@@ -68,6 +73,11 @@ class Network:
         self.kernels = Kernels()
         # Recording a module that returns its own input makes two tensors of one.
         self.may_split_aliases = True
+        # What the survey has found.
+        self.arrangements: dict[Site, Arrangement] = {}
+        self.shared_keys: list[str] = []
+        self.input_axis: int | None = None  # of the main input's channels
+        self.integer_scale: float | None = None  # turns integer pixels into floats that act alike
         self.device = device_of(model)
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
 
@@ -80,7 +90,7 @@ class Network:
         """Run the model with BatchNorm folded, and with no rule and no gradient."""
         while True:
             placed = map_tensors(inputs, self.place)
-            assign(main_input(placed), Role(axis=1))
+            assign(main_input(placed), Role())
             # A pass that only proposes folds is done again, so that every call rounds alike.
             with suppress(FoldsChanged), torch.no_grad():
                 with Interpreter(self.rules, self.folds, self.kernels, None, False):
@@ -122,43 +132,59 @@ class Network:
         once = sites is None or not (sites or to_input)  # a survey or a probe
         kernels = None if once else self.kernels
         mode = Interpreter(self.rules, self.folds, kernels, dtype, to_input)
-        inputs = map_tensors(inputs, self.place)
-        source = main_input(inputs)
         trace = Trace()
-        trace.source = source
-        main = source
-        if to_input and source.is_floating_point():
-            main = source.requires_grad_().clone()  # the model may overwrite its input
-            inputs = map_tensors(inputs, lambda x: main if x is source else x)
-        assign(main, Role(axis=1))
+        if sites is None:
+            mode.axes = trace.axes
+        inputs, trace.source = self._with_roles(inputs, to_input, sites is None)
+        samples = len(trace.source)
+        recorder = _Recorder(self, trace, mode, sites, intervention, samples)
         with ExitStack() as stack:
             stack.callback(mode.saved.release)
             if self.rules.watches_modules:
                 self._attach_rules(stack, mode)
-            seen: dict[Any, Site] = {}
             names = self.modules.keys() - {""} if sites is None else {site.module for site in sites}
             for name in names:
-                record = partial(
-                    _record, trace, mode, sites, seen, self.may_split_aliases, intervention, name
-                )
-                stack.enter_context(self.modules[name].register_forward_hook(record))
+                recorder.attach(stack, name)
             lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
             with lowered, mode.saved.hooks(), mode, intervention or nullcontext():
                 output = call_model(self.model, inputs)
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
-        self.output, scores = select_logits(output, self.output, len(main))
+        self.output, scores = select_logits(output, self.output, samples)
         trace.returned = scores
         trace.logits = class_scores(scores, mode.squashed, mode.layers_run)
         trace.layers_run = mode.layers_run
         trace.last_dense = mode.last_dense
-        if mode.embedded is not None:
+        if mode.embedded is not None and not trace.source.is_floating_point():
             trace.source = mode.embedded
         return trace
 
+    def _with_roles(self, inputs: Inputs, to_input: bool, survey: bool) -> tuple[Inputs, Tensor]:
+        """Place the inputs, and mark those that carry data. Also return the main one's leaf."""
+        placed = map_tensors(with_shared(inputs, self.shared_keys), self.place)
+        main = source = main_input(placed)
+        if to_input and self.integer_scale is not None and not main.is_floating_point():
+            source = main.to(self.dtype) * self.integer_scale
+        # The model may overwrite its input, so it gets a copy of a leaf.
+        given = source.requires_grad_().clone() if to_input and source.is_floating_point() else main
+        assign(given, Role(layout=Layout.of_input(given) if survey else Layout()))
+        if isinstance(placed, Tensor):
+            return given, source
+        marked = dict(placed)
+        for key in sample_keys(placed):
+            x = placed[key]
+            if x is main:
+                marked[key] = given
+            elif not is_mask(key, x):
+                x = x.requires_grad_().clone() if survey and x.is_floating_point() else x
+                # Until a layer has read it, it may be weights for another input's activations.
+                marked[key] = assign(x, Role(Gate.MAYBE, Layout(is_raw=True)))
+        return marked, source
+
     def place(self, x: Tensor, fast: bool = True) -> Tensor:
         """Copy a tensor to the model's device. The model is free to overwrite the copy."""
-        images = fast and x.ndim == 4
+        # On CUDA and MPS, some of torch's gradients are wrong for channels-last tensors.
+        images = fast and x.ndim == 4 and self.device.type == "cpu"
         return x.detach().to(
             self.device,
             self.dtype if x.is_floating_point() else x.dtype,
@@ -189,7 +215,10 @@ class Network:
             if ruled and ruled[-1][0] is module:
                 _, rule, x = ruled.pop()
                 output = apply_rule(rule, module, x, output, self.rules.is_lrp)
-                assign(output, Role(axis=(role_of(x) or Role()).axis))
+                has_weights = next(module.parameters(), None) is not None
+                is_first_layer = has_weights and layout_of(x).is_raw
+                keeps_axes = output.ndim == x.ndim and not is_first_layer
+                assign(output, Role(layout=layout_of(x) if keeps_axes else Layout()))
                 mode.paused = False
             if not mode.paused:
                 mode.running.pop()
@@ -200,42 +229,60 @@ class Network:
             stack.enter_context(module.register_forward_hook(leave))
 
 
-def _record(
-    trace: Trace,
-    mode: Interpreter,
-    sites: set[Site] | None,
-    seen: dict[Any, Site],
-    may_split: bool,
-    intervention: Any,
-    name: str,
-    module: nn.Module,
-    args: Any,
-    output: Any,
-) -> Any:
-    if mode.paused:
+@dataclass
+class _Recorder:
+    """The hooks that keep the tensors at `sites` during one pass; None stands for all."""
+
+    network: Network
+    trace: Trace
+    mode: Interpreter
+    sites: set[Site] | None
+    intervention: Any
+    samples: int
+    _first_sites: dict[Any, Site] = field(default_factory=dict)
+
+    def attach(self, stack: ExitStack, name: str) -> None:
+        module = self.network.modules[name]
+        if isinstance(module, nn.Linear):
+            stack.enter_context(module.register_forward_pre_hook(partial(self._before, name)))
+        stack.enter_context(module.register_forward_hook(partial(self._after, name)))
+
+    def _before(self, name: str, module: nn.Module, args: Any) -> Any:
+        if self.mode.paused or not args:
+            return None
+        site = Site(name, self.trace.calls[name], INPUT)
+        with self.mode.pause():
+            if args[0].ndim == 2 and self._wants(site, args[0]):
+                return self._keep(site, args[0]), *args[1:]
         return None
-    call = trace.calls[name]
-    trace.calls[name] += 1
-    with mode.pause():
-        for part, tensor in parts_of(output).items():
-            site = Site(name, call, part)
-            wanted = is_data(tensor) if sites is None else site in sites
-            if not wanted:
-                continue
-            if not may_split and any(tensor is argument for argument in args):
-                continue
-            # One copy stays as it is; the model goes on with another, perhaps in place.
-            kept = assign(tensor.clone().requires_grad_(), role_of(tensor))
-            handed_on = assign(kept.clone(), role_of(tensor))
-            if intervention is not None:
-                handed_on = intervention.edit(handed_on)
-            trace.recorded[site] = kept
-            output = with_part(output, part, handed_on)
-            if sites is None:
-                first = seen.get(tensor.grad_fn, site)
-                seen[handed_on.grad_fn] = first
-                trace.site_info[site] = SiteInfo(role_of(tensor) or Role(), first, mode.layers_run)
-    return output
+
+    def _after(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        if self.mode.paused:
+            return None
+        call = self.trace.calls[name]
+        self.trace.calls[name] += 1
+        with self.mode.pause():
+            for part, tensor in module_parts(output).items():
+                site, is_alias = Site(name, call, part), any(tensor is each for each in args)
+                if self._wants(site, tensor) and (self.network.may_split_aliases or not is_alias):
+                    output = with_part(output, part, self._keep(site, tensor))
+        return output
+
+    def _wants(self, site: Site, tensor: Tensor) -> bool:
+        return is_data(tensor) if self.sites is None else site in self.sites
+
+    def _keep(self, site: Site, tensor: Tensor) -> Tensor:
+        """One copy stays as it is; the model goes on with another, perhaps in place."""
+        role, arrangement = role_of(tensor), self.network.arrangements.get(site, AS_RETURNED)
+        kept = assign(arrangement.apply(tensor, self.samples).clone().requires_grad_(), role)
+        edited = kept if self.intervention is None else self.intervention.edit(kept)
+        handed_on = assign(arrangement.undo(edited, tensor).clone(), role)
+        self.trace.recorded[site] = kept
+        if self.sites is None:
+            first = self._first_sites.get(tensor.grad_fn, site)
+            self._first_sites[handed_on.grad_fn] = first
+            self.trace.site_info[site] = SiteInfo(role or Role(), first, self.mode.layers_run)
+        return handed_on
 
 
 def with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
@@ -244,6 +291,8 @@ def with_part(output: Any, part: int | str, tensor: Tensor) -> Any:
         return tensor
     if hasattr(output, "_replace"):
         return output._replace(**{str(part): tensor})
+    if type(output) is tuple and part in STATES:
+        return output[0], with_part(output[1], STATES.index(part), tensor)
     if isinstance(output, tuple | list):
         return type(output)(tensor if i == part else item for i, item in enumerate(output))
     output = copy.copy(output)

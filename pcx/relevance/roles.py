@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pcx.relevance.axes import Layout
+
 
 class Gate(IntEnum):
     """How surely a tensor only weights the other factor of a product."""
@@ -21,7 +23,7 @@ class Gate(IntEnum):
 
 class Role(NamedTuple):
     gate: Gate = Gate.NO
-    axis: int | None = None  # the channel axis, where it is being followed
+    layout: Layout = Layout()  # where its channels lie, in a pass that follows them
     made_by: tuple[Tensor, Tensor | None] | None = None  # weight and bias, for a layer's raw output
 
 
@@ -37,6 +39,11 @@ def assign(tensor: Tensor, role: Role | None) -> Tensor:
 def gate_of(value: Any) -> Gate:
     role = role_of(value)
     return role.gate if role else Gate.NO
+
+
+def layout_of(value: Any) -> Layout:
+    role = role_of(value)
+    return role.layout if role else Layout()
 
 
 def is_tracked(value: Any) -> bool:
@@ -57,20 +64,3 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
     return found
-
-
-def follow_axis(operation: str, source: Tensor, axis: int | None, output: Tensor) -> int | None:
-    """Find the axis of `output` that holds the channel axis of `source`."""
-    if axis is None or not 0 <= axis < source.ndim:
-        return None
-    size, stride = source.shape[axis], source.stride(axis)
-    same_size = [dim for dim in range(1, output.ndim) if output.shape[dim] == size]
-    if output.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
-        same_size = [dim for dim in same_size if output.stride(dim) == stride] or same_size
-    elif output.ndim == source.ndim and operation not in ("reshape", "view", "einsum"):
-        return axis
-    if len(same_size) == 1:
-        return same_size[0]
-    if axis == source.ndim - 1:
-        return output.ndim - 1
-    return axis if axis == 1 else None

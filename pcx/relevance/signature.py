@@ -11,6 +11,9 @@ from pcx.data.batches import Inputs, main_input
 from pcx.errors import ModelError
 from pcx.relevance import graph
 
+MODEL_FAULTS = (RuntimeError, TypeError, IndexError, AssertionError)  # for input that does not fit
+STATES = ("h_n", "c_n")
+
 
 def call_model(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Any:
     if isinstance(inputs, Tensor):
@@ -44,6 +47,16 @@ def parts_of(output: Any) -> dict[int | str, Tensor]:
         for name, value in items
         if isinstance(value, Tensor) and value.is_floating_point()
     }
+
+
+def module_parts(output: Any) -> dict[int | str, Tensor]:
+    """Find the tensors that a module returns, with the pair of states that an LSTM nests."""
+    parts = parts_of(output)
+    if type(output) is tuple and len(output) == 2 and type(output[1]) is tuple:
+        states = parts_of(output[1])
+        if len(states) == len(output[1]) == 2:
+            parts.update(zip(STATES, states.values(), strict=True))
+    return parts
 
 
 def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int | str, Tensor]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import Inputs, map_tensors, take
+from pcx.data.batches import Inputs, main_input, map_tensors, take, with_shared
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
-from pcx.relevance.network import Site, with_part
-from pcx.relevance.signature import parts_of, plain_logits
+from pcx.relevance.network import INPUT, Site, with_part
+from pcx.relevance.signature import module_parts, plain_logits
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -26,9 +26,17 @@ def editing(model: nn.Module, site: Site, edit: Edit, before_hooks: bool) -> Ite
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
         if next(calls) != site.call:
             return None
-        return with_part(output, site.part, edit(parts_of(output)[site.part]))
+        return with_part(output, site.part, edit(module_parts(output)[site.part]))
 
-    with model.get_submodule(site.module).register_forward_hook(hook, prepend=before_hooks):
+    def input_hook(module: nn.Module, args: Any) -> Any:
+        return (edit(args[0]), *args[1:]) if next(calls) == site.call else None
+
+    module = model.get_submodule(site.module)
+    if site.part == INPUT:
+        handle = module.register_forward_pre_hook(input_hook)
+    else:
+        handle = module.register_forward_hook(hook, prepend=before_hooks)
+    with handle:
         yield
 
 
@@ -56,6 +64,7 @@ class UpperNetwork:
         self.layer = layer
         self._output = engine.network.output
         self._place = partial(engine.network.place, fast=False)
+        example = with_shared(example, engine.network.shared_keys)
         self._one_sample = take(example, slice(1))
         self.stands_alone = not layer.bypassed and self._agrees(example)
 
@@ -87,8 +96,10 @@ class UpperNetwork:
 
         def in_model_layout(output: Tensor) -> Tensor:
             assert layer.batch_axis is not None and layer.axis is not None
-            changed = edit(layer.concepts_first(output))
+            arranged = layer.arrangement.apply(output, len(main_input(inputs)))
+            changed = edit(layer.concepts_first(arranged))
             changed = changed.movedim((0, 1), (layer.batch_axis, layer.axis))
+            changed = layer.arrangement.undo(changed, output)
             return changed.clone(memory_format=torch.contiguous_format)
 
         with editing(self.model, layer.site, in_model_layout, self.before_hooks):

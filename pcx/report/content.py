@@ -9,14 +9,13 @@ from pcx.audit.faults import SHORTCUT
 from pcx.audit.findings import rows_of_finding
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.figures import Figures
-from pcx.model.stored import can_explain
 from pcx.views.pictures import figure_uri, picture_uri
 
 _SAMPLES, _REFERENCES, _CONCEPTS = 8, 4, 6
 
 
 class Content:
-    """Pictures are left out without the training samples, and heatmaps without the model."""
+    """Pictures are left out without the training samples, and heatmaps where there are none."""
 
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.training = explorer, explorer.training
@@ -26,7 +25,7 @@ class Content:
     def finding(self, finding: Any) -> dict[str, Any]:
         rows = rows_of_finding(self.store, finding)[:_SAMPLES]
         samples, heatmaps = self._samples(rows), []
-        if finding.kind == SHORTCUT and self.has_pictures and can_explain(self.explorer.model):
+        if finding.kind == SHORTCUT and self.has_pictures and self.explorer.has_heatmaps:
             for row, picture, sample in zip(
                 rows, self.training.pictures(rows), samples, strict=True
             ):

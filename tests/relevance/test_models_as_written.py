@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
 from zennit import composites, rules, types
 
 import pcx
@@ -351,28 +352,91 @@ STEPS = [
 ]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
+# How a batch of images is stored, and how the model turns that into frames, channels first.
+LAYOUTS = [
+    (lambda x: x, lambda x: x),
+    (lambda x: x.permute(0, 2, 3, 1), lambda x: x.permute(0, 3, 1, 2)),
+    (lambda x: x[:, 0], lambda x: x[:, None].expand(-1, 3, -1, -1)),
+    (lambda x: (x.sigmoid() * 255).byte(), lambda x: x.float() / 255),
+    (lambda x: torch.stack([x, x.flip(2)], 1), lambda x: x.flatten(0, 1)),
+]
+REPARAMETRISATIONS = [
+    lambda conv: conv,
+    parametrizations.weight_norm,
+    parametrizations.spectral_norm,
+    lambda conv: prune.l1_unstructured(conv, "weight", 0.3),
+]
+
+
+class Member(nn.Module):
+    """Random steps between two convolutions, then a mean or a recurrent layer over positions."""
+
+    def __init__(self, steps, order, reparametrise, recurrent):
+        super().__init__()
+        self.steps, self.first, self.last = steps, ref.conv(3), ref.conv(4, 5)
+        for i in order:
+            self.add_module(f"m{i}", nn.ModuleList([reparametrise(ref.conv()), nn.BatchNorm2d(4)]))
+        self.rnn = recurrent and recurrent(5, 5)
+        self.head = nn.Linear(5, 3)
+
+    def forward(self, frames, samples):
+        x = self.first(frames)
+        for step, shared in self.steps:
+            x = step(self.get_submodule(f"m{shared}"), x)
+        x = self.last(x).relu().mean(3).unflatten(0, (samples, -1)).mean(1)
+        return self.head(self.rnn(x.permute(2, 0, 1))[0][-1] if self.rnn else x.mean(2))
+
+
+class Ensemble(nn.Module):
+    def __init__(self, members, prepare):
+        super().__init__()
+        self.members, self.prepare = nn.ModuleList(members), prepare
+        self.table = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3))
+
+    def forward(self, images, rows=None):
+        logits = sum(member(self.prepare(images), len(images)) for member in self.members)
+        return logits if rows is None else logits + self.table(rows)
+
+
+MEMBERS = st.tuples(
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 2)), min_size=1, max_size=6),
     st.permutations(range(3)),
+    st.sampled_from(REPARAMETRISATIONS),
+    st.sampled_from([None, None, nn.LSTM, nn.GRU]),
+)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(MEMBERS, min_size=1, max_size=2),
+    st.sampled_from(LAYOUTS),
+    st.sampled_from([["images"], ["images", "rows"], ["rows", "images"]]),
     st.integers(0, 1000),
 )
-def test_random_networks_conserve_relevance_and_stay_untouched(steps, order, seed):
-    def body(net, x):
-        for step, shared in steps:
-            x = step(net.get_submodule(f"m{shared}"), x)
-        return x
-
+def test_random_networks_conserve_relevance_and_stay_untouched(members, layout, keys, seed):
     torch.manual_seed(seed)
-    modules = {f"m{i}": nn.ModuleList([ref.conv(), nn.BatchNorm2d(4)]) for i in order}
-    model = ref.without_constants(ref.with_statistics(ref.small(body, **modules)))
-    x = torch.randn(3, 3, 5, 5)
+    store_as, prepare = layout
+    model = Ensemble([Member(*member) for member in members], prepare)
+    model = ref.without_constants(ref.with_statistics(model))
+    inputs = {"images": store_as(torch.randn(3, 3, 5, 5)).contiguous(), "rows": torch.randn(3, 2)}
+    batch = {key: inputs[key] for key in keys}
     with torch.no_grad():
-        expected = model(x).amax(1)
+        expected = model(**batch).amax(1)
+    lowest = [
+        f"members.{i}.{'rnn[0]' if member.rnn else 'first'}"
+        for i, member in enumerate(model.members)
+    ]
+    widths = [5] * len(members)
+    if "rows" in keys:
+        lowest.append("table.0")
+        widths.append(4)
     before = snapshot(model.train())
-    store = ref.extract(model, x, ["first", "last"])
-    np.testing.assert_allclose(store.logits, expected, atol=1e-5)
-    ref.assert_conserved(store, "first")
+    by_default, at_lowest = ref.extract(model, batch), ref.extract(model, batch, lowest)
+    assert [by_default.vectors(layer).shape[1] for layer in by_default.layers] == widths
+    for store in (by_default, at_lowest):
+        np.testing.assert_allclose(store.logits, expected, atol=1e-5)
+        totals = sum(store.totals(layer) for layer in store.layers)
+        np.testing.assert_allclose(totals, expected, atol=1e-3 * expected.abs().max())
     assert snapshot(model) == before
 
 
