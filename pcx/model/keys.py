@@ -1,18 +1,15 @@
 """What a model makes of the keys of a batch, found once for each set of keys."""
 
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pcx.data.batches import Inputs, main_input, sample_keys, split_batch, with_shared
 from pcx.relevance.keys import shared_keys
 from pcx.relevance.network import Network
-from pcx.relevance.private import own_torch_state, private_copy
-
-if TYPE_CHECKING:
-    from pcx.model.concept_model import ConceptModel
+from pcx.relevance.private import own_torch_state
 
 
 def keys_of(inputs: Inputs) -> Hashable:
@@ -22,10 +19,12 @@ def keys_of(inputs: Inputs) -> Hashable:
     return frozenset(key for key, value in inputs.items() if isinstance(value, Tensor))
 
 
-def with_shared_marked(data: Any, model: "ConceptModel") -> Any:
+def with_shared_marked(
+    data: Any, copy_model: Callable[[], nn.Module], cached: Callable[..., list[str]]
+) -> Any:
     """Mark the tensors of a dict that are not samples, before the dict is cut into batches."""
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], Mapping):
-        return with_shared_marked(data[0], model), data[1]
+        return with_shared_marked(data[0], copy_model, cached), data[1]
     if not isinstance(data, Mapping):
         return data
     inputs, _ = split_batch(data)
@@ -37,9 +36,9 @@ def with_shared_marked(data: Any, model: "ConceptModel") -> Any:
 
     def find() -> list[str]:
         with torch.inference_mode(False):
-            network = Network(private_copy(model.module, model.device), "input_x_gradient", None)
+            network = Network(copy_model(), "input_x_gradient", None)
         with own_torch_state(network.device):
             return shared_keys(network.plain_output, inputs)
 
-    shared = model.cached(("shared keys", keys_of(inputs), frozenset(keys), main.ndim), find)
+    shared = cached(("shared keys", keys_of(inputs), frozenset(keys), main.ndim), find)
     return with_shared(data, shared)

@@ -99,7 +99,10 @@ class AxisTracer:
             split = {p.origin for p in layout.pieces if p.axis != axis}
             whole = read - split
             if len(whole) == 1:
-                return whole.pop()
+                channels = whole.pop()
+                # A model may read an image's rows as features; they are still drawn as rows.
+                is_image = x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[channels] > 4
+                return 1 if is_image else channels
             if split >= {axis for axis in range(1, x.ndim) if x.shape[axis] > 1}:
                 return next((axis for axis in range(1, x.ndim) if x.shape[axis] == 1), None)
         return _colour_axis(x)

@@ -71,9 +71,9 @@ class Engine:
             expected = self._run_as_written(pair)
             if not isinstance(pair, Tensor):
                 network.shared_keys = [key for key in pair if isinstance(key, SharedKey)]
-                require_read(private, {**map_tensors(pair, partial(network.place, fast=False))})
+                require_read(private, map_tensors(pair, partial(network.place, fast=False)))
             trace = self._survey(pair, expected)
-            if not trace.source.requires_grad:
+            if not (trace.source.requires_grad or trace.source.is_complex()):
                 trace = self._survey_as_floats(pair, expected) or trace
             network.input_axis = trace.axes.input_axis(main_input(pair))
             self.layers = Layers(network, trace, pair, declared)

@@ -68,8 +68,10 @@ class _Reads(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def require_read(model: nn.Module, inputs: Mapping[str, Any]) -> None:
+def require_read(model: nn.Module, inputs: Inputs) -> None:
     """Refuse a tensor that the model ignores, unless it is plain metadata such as an id."""
+    if isinstance(inputs, Tensor):
+        return
     tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
     with torch.no_grad(), _Reads(tensors) as reads:
         call_model(model, inputs)

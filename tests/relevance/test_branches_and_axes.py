@@ -258,6 +258,18 @@ def test_heatmaps_and_pictures_follow_the_layout_of_the_input(name, tmp_path):
     )
 
 
+def test_an_image_that_is_read_row_by_row_keeps_its_rows(x):
+    model = nn.Sequential(dense(7, 4), nn.ReLU(), nn.Flatten(), dense(72, 3))
+    assert heatmap(model, x).shape == (1, 6, 7)
+
+
+def test_clamped_tokens_have_heatmaps():
+    inner = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), dense(20, 3))
+    tokens = torch.randint(9, (1, 5))
+    found = heatmap(after(lambda ids: ids.clamp(max=8), inner), tokens)
+    np.testing.assert_allclose(found.sum(), inner(tokens)[0, 0].item(), atol=1e-5)
+
+
 class ZeroShot(nn.Module):
     def __init__(self):
         super().__init__()
