@@ -28,12 +28,12 @@ class Expectations:
     transform: Callable[..., Any] | None  # what turned those files into inputs, where known
 
     @classmethod
-    def of(cls, source: Source) -> Self:
+    def of(cls, source: Source, channel_axis: int | None = 1) -> Self:
         samples = main_input(source.example(1 if source.normalisation else _SAMPLES_FOR_COLOURS))
         return cls(
             shape=list(main_input(source.example()).shape[1:]),
             normalisation=source.normalisation,
-            display=Display.of(samples, source.normalisation),
+            display=Display.of(samples, source.normalisation, channel_axis),
             folders=source.class_names,
             from_files=bool(source.files),
             transform=source.file_transform,

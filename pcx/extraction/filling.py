@@ -14,12 +14,13 @@ from pcx.data.batches import main_input
 from pcx.data.classes import label_problem
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns
-from pcx.errors import DataError, MismatchError
+from pcx.errors import DataError, MismatchError, ModelError
 from pcx.extraction.update import can_reuse_rows, updated_rows
 from pcx.extraction.workers import StoreRows
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import Target
 from pcx.model.origin import Origin, describe_concepts, describe_task
+from pcx.model.vanishing import require_relevance
 from pcx.store.files import require_match
 from pcx.store.metadata import Description, Fingerprint
 from pcx.store.reader import RelevanceStore, temporary_store
@@ -96,6 +97,7 @@ class Extraction:
                 rows = self.rows.extracted(writer.samples, pool)
             self._write(rows, writer)
             self._check_rows(writer, strict)
+            self._check_relevance(writer)
             writer.publish(self._description(), self._files(writer), self.extractor.head())
         return RelevanceStore(path)
 
@@ -148,6 +150,14 @@ class Extraction:
         if problem and len(labels) >= 20:
             warnings.warn(problem, stacklevel=5)
 
+    def _check_relevance(self, writer: StoreWriter) -> None:
+        if self.extractor.engine.network.rules.is_lrp:
+            try:
+                require_relevance(self.extractor.layers, writer.column)
+            except ModelError:
+                writer.discard()
+                raise
+
     def _files(self, writer: StoreWriter) -> list[str] | None:
         files = self.source.relative_files()
         if files is None or not isinstance(self.source, Indexed):
@@ -179,6 +189,7 @@ class Extraction:
         shape = list(main_input(source.example()).shape[1:])
         return {
             "value_range": [expected.display.black.tolist(), expected.display.white.tolist()],
+            "channel_axis": expected.display.channel_axis,
             "class_names": self.extractor.classes.names,
             "folders": source.class_names if self.target == "label" else None,
             "aliases": self._aliases,

@@ -26,6 +26,7 @@ from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.model.cache import WeightCache
 from pcx.model.extractor import Extractor, Target
+from pcx.model.keys import keys_of, with_shared_marked
 from pcx.model.loading import load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
@@ -57,7 +58,7 @@ class ConceptModel:
     model : nn.Module or str
         The network, or a name that `load_model` loads when it is first needed.
     layers : str or list of str, optional
-        Names from `named_modules()`. By default the last feature map.
+        Names from `named_modules()`. By default the last feature map, or one for each branch.
     task : str or Task, default "auto"
         What is explained. "auto" and "classification" explain the highest logit.
     basis : ConceptBasis, optional
@@ -247,6 +248,10 @@ class ConceptModel:
         expected = self.expectations
         if expected is not None:
             sample_ndim = len(expected.shape)
+        if self.model is not None:
+            data = with_shared_marked(
+                data, lambda: private_copy(self.module, self.device), self.cached
+            )
         source = open_source(data, None, self.transform, sample_ndim)
         if expected is not None:
             expected.require_met_by(source, labelled)
@@ -275,7 +280,7 @@ class ConceptModel:
             setattr(adapted, option, self._by_layer(getattr(self, option), layers))
         if self.class_map is None or (labelled and source.class_names):
             adapted.class_map = self._map_classes(source, engine.n_outputs, labelled)
-        adapted.expectations = Expectations.of(source)
+        adapted.expectations = Expectations.of(source, engine.network.input_axis)
         if self.layers is None:
             logger.info("Chose the default layer: %s.", ", ".join(adapted.layers))
         logger.info("Explaining %s with the composite %s.", adapted.layers, engine.composite)
@@ -418,7 +423,7 @@ class ConceptModel:
                 self.module, example, rules, device=device, precision=precision, output=output
             )
 
-        engine = self.cached(("engine", rules, device, precision, output), build)
+        engine = self.cached(("engine", rules, device, precision, output, keys_of(example)), build)
         if self.origin is not None:
             self._cache.get((engine, self.origin.id), partial(self._require_origin, engine))
         return engine
@@ -426,6 +431,8 @@ class ConceptModel:
     def find_layers(self, engine: Engine, names: Sequence[str | None] | None = None) -> list[Layer]:
         """Find layers in an engine, each once; by default this model's `layers`."""
         asked = self._asked_layers() if names is None else list(names)
+        if asked == [None] and len(engine.layers.defaults()) > 1:
+            asked = [layer.name for layer in engine.layers.defaults()]
         found = self._find_each(engine, asked)
         return list({layer.name: layer for layer in found}.values())
 

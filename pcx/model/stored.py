@@ -100,10 +100,11 @@ def _expectations(store: RelevanceStore) -> Expectations:
     normalisation, preprocessing = description["normalisation"], description["preprocessing"]
     black, white = description["value_range"]
     stored_display = Display(np.array(black), np.array(white))
+    display = Display.known(*normalisation) if normalisation else stored_display
     return Expectations(
         shape=description["input_shape"],
         normalisation=normalisation,
-        display=Display.known(*normalisation) if normalisation else stored_display,
+        display=Display(display.black, display.white, description.get("channel_axis", 1)),
         folders=description.get("folders"),
         from_files=description["has_files"],
         transform=Preprocessing(**preprocessing) if preprocessing else None,

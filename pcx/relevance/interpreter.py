@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pcx.relevance import operations
+from pcx.relevance.axes import AxisTracer, Operation
 from pcx.relevance.composites import SITES, WEIGHTED, RuleBook
 from pcx.relevance.folding import Folds
 from pcx.relevance.kernels import Kernels
@@ -19,10 +20,10 @@ from pcx.relevance.roles import (
     Gate,
     Role,
     assign,
-    follow_axis,
     gate_of,
     is_data,
     is_tracked,
+    layout_of,
     role_of,
     tensors_in,
 )
@@ -35,7 +36,6 @@ _SQUASHING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "har
 _MATRIX_PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "addmm", "einsum", "tensordot"})
 _SHAPE_FROM_OTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _TRANSPOSES = (Tensor.T, Tensor.mT)  # the only attributes that hand data on
-_CHANNELS_LAST = frozenset({"linear", "embedding"})
 
 
 @cache
@@ -68,6 +68,7 @@ class Interpreter(TorchFunctionMode):
         self.to_input = to_input
         self.kernels = kernels
         self.saved = SavedTensors()
+        self.axes: AxisTracer | None = None  # only a survey follows the channels
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
         self.paused = False
         self.layers_run = 0
@@ -111,7 +112,7 @@ class Interpreter(TorchFunctionMode):
         role = self._role(name, call, data)
         output = self._run(name, call, data, in_place)
         written = read[0] if name == "setitem" else output
-        self._assign_roles(name, data, written, role, in_place)
+        self._assign_roles(name, call, data, written, role, in_place)
         return output
 
     def _run(self, name: str, call: Call, data: list[Tensor], in_place: bool) -> Any:
@@ -134,6 +135,8 @@ class Interpreter(TorchFunctionMode):
                 # A new object, so that a later reader of the raw output is still noticed.
                 return call.input.clone() if call.input.requires_grad else call.input.detach()
         elif name == "embedding" and self.to_input and self.embedded is None:
+            if gate_of(call.input) != Gate.NO:  # these tokens are not the main input
+                return call.run()
             self.embedded = call.run().requires_grad_()
             return self.embedded.clone()
         elif name in ("view", "view_as") and not call.input.is_contiguous():
@@ -181,11 +184,13 @@ class Interpreter(TorchFunctionMode):
             return None
         if name in WEIGHTED:
             return Role(made_by=(call.get(1, "weight"), call.get(2, "bias")))
+        if name in ("embedding", "embedding_bag"):
+            return Role()
         if name == "pow":
             exponent = call.get(1, "exponent")
             if isinstance(exponent, int | float):
                 return Role(Gate.YES if exponent < 0 else Gate.NO)
-        if name in GATES:
+        if name in GATES and data[0].is_floating_point():  # clamped tokens are no gate
             return Role(GATES[name])
         # Reshaping or rescaling a gate leaves it a gate; mixing it with other values does not.
         mixes = name in ("relu", "mean", "sum") or "norm" in name or "pool" in name
@@ -194,7 +199,13 @@ class Interpreter(TorchFunctionMode):
         return Role(gate_of(data[0]) if len(data) == 1 and not mixes else Gate.NO)
 
     def _assign_roles(
-        self, name: str, data: list[Tensor], output: Any, role: Role | None, in_place: bool
+        self,
+        name: str,
+        call: Call,
+        data: list[Tensor],
+        output: Any,
+        role: Role | None,
+        in_place: bool,
     ) -> None:
         """Give the outputs their role."""
         outputs = tensors_in([output])
@@ -203,21 +214,16 @@ class Interpreter(TorchFunctionMode):
         if name != "batch_norm":
             for tensor in data:
                 self.folds.note_reader(tensor)
-        source = max(data, key=Tensor.numel) if self.to_input else None
-        for tensor in outputs:
-            if role is not None and source is not None:
-                role = role._replace(axis=_channel_axis(name, source, tensor))
+        layouts = []
+        if self.axes is not None:
+            operation = Operation(name, call.get, [(x, layout_of(x)) for x in data])
+            layouts = self.axes.follow(operation, outputs, self.layers_run)
+        for place, tensor in enumerate(outputs):
+            if role is not None and layouts:
+                role = role._replace(layout=layouts[place])
             assign(tensor, None if tensor.dtype == torch.bool else role)
             if in_place and tensor._base is not None and not is_data(tensor._base):
                 assign(tensor._base, Role())
-
-
-def _channel_axis(operation: str, source: Tensor, output: Tensor) -> int | None:
-    if operation in _CHANNELS_LAST:
-        return output.ndim - 1
-    if operation in WEIGHTED:
-        return 1
-    return follow_axis(operation, source, (role_of(source) or Role()).axis, output)
 
 
 def _out_of_place(call: Call) -> Call:

@@ -12,6 +12,7 @@ from pcx.errors import ModelError, PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import read_weights, with_weights
 from pcx.prototypes.precision import from_deviations
+from pcx.relevance.arrangements import AS_RETURNED
 from pcx.relevance.private import device_of, unwrapped_copy
 from pcx.relevance.shift import attach
 from pcx.revise.direction import Direction, find_direction, fit_svm
@@ -156,6 +157,11 @@ def _project(model: nn.Module, direction: Direction, method: str) -> None:
         name: torch.tensor(value, dtype=dtype, device=device_of(model))
         for name, value in numbers.items()
     }
+    if layer.site not in layers.all or layer.arrangement != AS_RETURNED:
+        raise ModelError(
+            f"{layer.name!r} is no module's output with one row for each sample, so a shift "
+            "cannot be attached to it. Choose another layer, or a method that trains."
+        )
     parts = [site for site in layers.all if site.module == layer.site.module]
     assert layer.batch_axis is not None and layer.axis is not None
     by_maximum = int(direction.pooling == "max")

@@ -31,6 +31,7 @@ class Description(TypedDict):
     aliases: dict[str, str]
     probe: list[float] | None  # the first logits for a fixed input
     input_shape: list[int]
+    channel_axis: NotRequired[int | None]  # in a batch of inputs; 1 if it is missing
     value_range: list[list[float]]  # the input values of black and of white
     normalisation: tuple[list[float], list[float]] | None
     preprocessing: dict[str, Any] | None
