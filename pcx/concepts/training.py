@@ -54,7 +54,7 @@ class TrainingSamples:
         is_remembered = self._store.files is not None and self._model.transform is not None
         if not is_remembered and isinstance(self._data, Stream | None):
             return False
-        return main_input(self.source.example()).is_floating_point()
+        return self.display.can_draw(main_input(self.source.example())[0])
 
     @property
     def display(self) -> Display:

@@ -85,7 +85,7 @@ class CRP:
         Parameters
         ----------
         x : tensor with a batch axis of one, image or path
-        mask : array of a heatmap's shape
+        mask : array or tensor of a heatmap's shape
         layer : str
         y : int
             The model output to explain.
