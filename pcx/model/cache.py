@@ -1,4 +1,4 @@
-"""The one cache for all that is made from a model's weights."""
+"""The one cache for all that is made from a model."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from pcx.relevance.private import weights_version
+from pcx.relevance.engine import Engine
+from pcx.relevance.private import unwrap
+from pcx.relevance.probe import written_by_forward
+from pcx.relevance.state import WEIGHTS, Place, State, differences, state_of
 
 T = TypeVar("T")
 
@@ -19,15 +22,29 @@ class WeightCache:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._version: object = None
+        self._state: State = {}
+        self._state_by_buffer: State = {}  # slower to read, but it tells what has changed
+        self._written: set[Place] = set()  # what the model only notes down as it runs
         self._values: dict[Hashable, Any] = {}
 
     def follow(self, model: nn.Module) -> None:
         """Forget everything if the model has changed since the last call."""
+        model = unwrap(model)
         with self.lock:
-            version = weights_version(model)
-            if version != self._version:
-                self._version, self._values = version, {}
+            if state_of(model, self._written) == self._state:
+                return
+            now = state_of(model, self._written, by_buffer=True)
+            changed = differences(now, self._state_by_buffer)
+            self._written = set() if WEIGHTS in changed else self._written_by_forward()
+            if not all(_lies_in(place, self._written) for place in changed):
+                self._values, self._written = {}, set()
+            self._state = state_of(model, self._written)
+            self._state_by_buffer = state_of(model, self._written, by_buffer=True)
+
+    def _written_by_forward(self) -> set[Place]:
+        engines = (value for value in self._values.values() if isinstance(value, Engine))
+        engine = next(engines, None)
+        return set() if engine is None else written_by_forward(engine)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self.lock:
@@ -37,3 +54,7 @@ class WeightCache:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WeightCache, ()  # a copy makes its own
+
+
+def _lies_in(place: Place, others: set[Place]) -> bool:
+    return any(place[:length] in others for length in range(1, len(place) + 1))

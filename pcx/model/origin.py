@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from torch import nn
 from zennit.core import Composite
 
@@ -15,6 +14,7 @@ from pcx.relevance.bases import Directions
 from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
 from pcx.relevance.private import weights_digest
+from pcx.relevance.probe import Probe, behaves_as, starts_with
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
@@ -45,7 +45,7 @@ class Origin:
     id: str
     fingerprint: Mapping[str, Any]
     input_shape: list[int]
-    probe: list[float] | None
+    probe: Probe | list[float] | None  # a list in format version 1
 
     @classmethod
     def of(cls, store: RelevanceStore) -> Self:
@@ -76,9 +76,20 @@ class Origin:
         require_match(self.fingerprint, {"weights": digest}, self.path, REFIT)
 
     def require_behaviour(self, engine: Engine, remedy: str = REFIT) -> None:
-        stored, now = self.probe, engine.probe(self.input_shape)
-        if stored and now and not np.allclose(now, stored, atol=1e-2 * np.abs(stored).max()):
-            raise MismatchError(
-                f"{self.path} was made with the same weights in a model that computes something "
-                f"else, such as with another activation. {remedy}"
-            )
+        if not isinstance(self.probe, list):
+            require_probe(engine, self.probe, self.path, remedy)
+        elif not starts_with(engine, self.input_shape, self.probe):
+            raise _other_behaviour(self.path, remedy)
+
+
+def require_probe(engine: Engine, probe: Probe | None, path: Path, remedy: str) -> None:
+    """Refuse a model that does not behave as the one whose results are at `path`."""
+    if probe is not None and not behaves_as(engine, probe):
+        raise _other_behaviour(path, remedy)
+
+
+def _other_behaviour(path: Path, remedy: str) -> MismatchError:
+    return MismatchError(
+        f"{path} was made with the same weights in a model that computes something else, such as "
+        f"with another adapter or activation. {remedy}"
+    )

@@ -6,11 +6,13 @@ withdraw it as soon as anything else reads that output, so control flow cannot m
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from pcx.errors import ModelError
 from pcx.relevance.operations import Call
-from pcx.relevance.roles import role_of
+from pcx.relevance.roles import is_data, role_of
+from pcx.relevance.weights import shared
 
 
 class FoldsChanged(Exception):
@@ -29,6 +31,26 @@ class Folds:
         self._active: dict[Tensor, Fold] = {}
         self._proposed: dict[Tensor, Fold] = {}
         self._refused: set[Tensor] = set()
+        # Weights that the model computes in each pass, by their place. None if they have varied.
+        self._computed: dict[tuple[int, str, torch.Size], nn.Parameter | None] = {}
+
+    def with_steady_weights(self, call: Call, position: int) -> Call:
+        """Return a layer's call, with a parameter for each weight that is always computed alike.
+
+        Folds go by the parameter, and a masked or standardised weight is a new tensor each time.
+        `position` counts the layers that ran before.
+        """
+        for index, name in ((1, "weight"), (2, "bias")):
+            value = call.get(index, name)
+            if value is None or isinstance(value, nn.Parameter) or is_data(value):
+                continue
+            key = position, name, value.shape
+            steady = self._computed.setdefault(key, nn.Parameter(value, requires_grad=False))
+            if steady is not None and steady.dtype == value.dtype and torch.equal(steady, value):
+                call = call.set(index, name, steady)
+            else:
+                self._computed[key] = None
+        return call
 
     def apply(self, call: Call) -> Call:
         """Return a layer's call with its BatchNorm folded in, if it has one."""
@@ -105,4 +127,4 @@ def _fold(layer: Call, norm: Call) -> Fold:
     folded_bias = (-mean if bias is None else bias - mean) * scale
     if shift is not None:
         folded_bias = folded_bias + shift
-    return Fold(weight * per_weight, folded_bias, bias, mean)
+    return Fold(shared(weight * per_weight, "folded"), folded_bias, bias, mean)

@@ -22,6 +22,8 @@ _LINEAR = re.compile(
     r"|add|r?sub|neg|sum|mean|cumsum|(adaptive)?(avg|max)pool\dd(withindices)?|maxunpool\dd"
     r"|a?max|a?min|maximum|minimum|median|topk|sort|abs|relu|leakyrelu|prelu(kernel)?"
     r"|rreluwithnoise|(native|cudnn|miopen)batchnorm(legit(notraining)?)?|embedding|zero|fill"
+    # These are not linear, but they scale with their input, which is enough.
+    r"|(linalgvector)?norm|(c|p|euclidean)?dist|hypot"
 )
 # Linear as long as only one of their arguments takes relevance.
 _BILINEAR = re.compile(

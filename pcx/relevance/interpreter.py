@@ -1,6 +1,6 @@
 """Sees every torch function that a forward pass calls, and gives each its rule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from pcx.relevance import operations
 from pcx.relevance.composites import SITES, WEIGHTED, RuleBook
 from pcx.relevance.folding import Folds
 from pcx.relevance.kernels import Kernels
 from pcx.relevance.operations import GATES, RULES, Call
+from pcx.relevance.overrides import PlainPass, cuts_gradient, left_attached, straight_through
 from pcx.relevance.roles import (
     Gate,
     Role,
@@ -26,7 +26,6 @@ from pcx.relevance.roles import (
     role_of,
     tensors_in,
 )
-from pcx.relevance.saved import SavedTensors
 from pcx.relevance.signature import Squash
 from pcx.relevance.zennit_rules import CallModule, apply_rule
 
@@ -34,7 +33,7 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
 _SQUASHING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "hardsigmoid"})
 _MATRIX_PRODUCTS = frozenset({"matmul", "rmatmul", "mm", "bmm", "addmm", "einsum", "tensordot"})
 _SHAPE_FROM_OTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
-_TRANSPOSES = (Tensor.T, Tensor.mT)  # the only attributes that hand data on
+_WATCHERS = frozenset({"register_hook", "retain_grad"})
 _CHANNELS_LAST = frozenset({"linear", "embedding"})
 
 
@@ -50,7 +49,7 @@ def _parse(name: str) -> tuple[str, bool]:
     return plain, plain == "setitem" or has_trailing_underscore
 
 
-class Interpreter(TorchFunctionMode):
+class Interpreter(PlainPass):
     """The state of one forward pass."""
 
     def __init__(
@@ -61,13 +60,12 @@ class Interpreter(TorchFunctionMode):
         dtype: torch.dtype | None,
         to_input: bool,
     ) -> None:
-        super().__init__()
+        super().__init__(keep_precision=dtype is not None)
         self.rules = rules
         self.folds = folds
         self.dtype = dtype
         self.to_input = to_input
         self.kernels = kernels
-        self.saved = SavedTensors()
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
         self.paused = False
         self.layers_run = 0
@@ -85,27 +83,29 @@ class Interpreter(TorchFunctionMode):
         finally:
             self.paused = was_paused
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        name, in_place = _parse(function.__name__)
-        if self.paused or name in ("size", "dim"):
-            return function(*args, **kwargs)
-        if name == "get" and function.__self__ not in _TRANSPOSES:  # type: ignore[attr-defined]
-            return function(*args, **kwargs)
+    def run(self, call: Call, tensors: list[Tensor]) -> Any:
+        """Run one call of the model under its rule."""
+        if self.paused:
+            return call.run()
+        name, in_place = _parse(call.function.__name__)
         if name == "set_grad_enabled" and torch.is_grad_enabled():
             return None  # a backbone frozen with no_grad still carries relevance
-        read = tensors_in(args[:1] if name in _SHAPE_FROM_OTHER else (*args, *kwargs.values()))
+        read = tensors_in(call.args[:1]) if name in _SHAPE_FROM_OTHER else tensors
         data = [tensor for tensor in read if is_data(tensor)]
-        if not data or name.endswith("_like") or name.startswith("new_"):
-            return function(*args, **kwargs)
-        call = Call(function, args, kwargs, self.rules.keep_zeros)
-        in_place = in_place or kwargs.get("inplace", False)
+        if not data or name.endswith("_like") or name.startswith("new_") or name in _WATCHERS:
+            return super().run(call, tensors)
+        if cuts_gradient(call):
+            # Only within an autograd.Function are gradients off, and there the cut is harmless.
+            attached = torch.is_grad_enabled() or not is_tracked(call.input)
+            return left_attached(call.input) if attached else call.run()
+        if name in ("numpy", "array"):
+            return call.constant(0, "input").run()
+        if name == "add":
+            call = straight_through(call)
+        if name in WEIGHTED:
+            call = self.folds.with_steady_weights(call, self.layers_run)
+        call.keep_zeros = self.rules.keep_zeros
+        in_place = in_place or call.kwargs.get("inplace", False)
         if in_place:
             self.saved.protect(read[0])
         role = self._role(name, call, data)
@@ -177,8 +177,6 @@ class Interpreter(TorchFunctionMode):
         return apply_rule(hook, CallModule(call, owner, position), x, y, self.rules.is_lrp)
 
     def _role(self, name: str, call: Call, data: list[Tensor]) -> Role | None:
-        if name == "detach":
-            return None
         if name in WEIGHTED:
             return Role(made_by=(call.get(1, "weight"), call.get(2, "bias")))
         if name == "pow":

@@ -173,6 +173,29 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def cosine_similarity(call: Call) -> Tensor:
+    """Run the cosine as a scalar product, with both lengths as constants."""
+    dim, eps = call.get(2, "dim", 1), call.get(3, "eps", 1e-8)
+    vectors = torch.broadcast_tensors(call.get(0, "x1"), call.get(1, "x2"))
+    first, second = (x / x.detach().norm(dim=dim, keepdim=True).clamp_min(eps) for x in vectors)
+    products = first * second
+    if is_data(call.get(0, "x1")) and is_data(call.get(1, "x2")):
+        products = _shared(products, [first, second])
+    return products.sum(dim)
+
+
+def power_pool(call: Call) -> Tensor:
+    """Share each window's relevance in proportion to the powers of its values."""
+    x = call.input.detach().requires_grad_()
+    y = call.set(0, "input", x).run()
+
+    def pullback(signal: Tensor) -> Tensor:
+        (gradient,) = torch.autograd.grad(y, x, signal, retain_graph=True)
+        return gradient.nan_to_num(0.0, 0.0, 0.0)  # a window of zeros has no slope
+
+    return redirect(call.input, y, pullback)
+
+
 def _each(names: str, value: Any) -> dict[str, Any]:
     return dict.fromkeys(names.split(), value)
 
@@ -187,10 +210,13 @@ RULES: dict[str, Rule] = {
     **_each("sigmoid expit hardsigmoid log_sigmoid tanh hardtanh relu6 threshold", elementwise),
     **_each("clamp clip clamp_min clamp_max hardshrink softshrink tanhshrink", elementwise),
     **_each("rms_norm normalize local_response_norm", elementwise),
+    **_each("pow square sqrt", elementwise),
+    **_each("lp_pool1d lp_pool2d lp_pool3d", power_pool),
     **_each("mul multiply matmul bmm mm", product),
     **_each("div divide truediv true_divide", quotient),
     **_each("scaled_dot_product_attention multi_head_attention_forward", attention),
     "addcmul": addcmul,
+    "cosine_similarity": cosine_similarity,
     "einsum": einsum,
     "glu": glu,
     "layer_norm": layer_norm,

@@ -1,17 +1,22 @@
 """The private copy of a model that pcx works on, so the caller's object never changes."""
 
 import copy
-import inspect
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
+from types import ModuleType
 from typing import Any
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
 from pcx.errors import ModelError
+from pcx.relevance.checksums import checksum
+from pcx.relevance.closures import rebind_functions
+from pcx.relevance.switches import NO_TF32
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -29,38 +34,44 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
     model = unwrap(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript hides its layers. Pass the nn.Module that was scripted.")
-    for name, module in model.named_modules():
-        patch = vars(module).get("forward")
-        if inspect.isfunction(patch) and _refers_to_modules(patch):
-            raise ModelError(
-                f"The forward of {name or 'the model'!r} was replaced by a function that refers to "
-                "the original modules, so a copy would run those. Bind it with types.MethodType."
-            )
-    private = unwrapped_copy(model)
-    if not any(weight.dtype == torch.float64 for weight in private.parameters()):
-        private.float()
-    private.eval().requires_grad_(False)
-    try:
-        return private.to(device if device is not None else device_of(model))
-    except (RuntimeError, AssertionError) as error:
-        raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+    target = _usable(device if device is not None else device_of(model))
+    is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
+    to_float32 = not (is_double and _has_float64(target))
+    private = unwrapped_copy(model, partial(_placed, device=target, to_float32=to_float32))
+    if to_float32:
+        private.float()  # weights of a class of their own have copied themselves
+    for module in private.modules():  # these would watch or change the relevance
+        module._backward_hooks.clear()
+        module._backward_pre_hooks.clear()
+    return private.eval().requires_grad_(False).to(target)
 
 
-def unwrapped_copy(model: nn.Module) -> nn.Module:
-    # deepcopy refuses tensors with a history, such as an activation kept as an attribute.
-    memo: dict[int, Any] = {
-        id(value): value.detach()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
+def unwrapped_copy(model: nn.Module, place: Callable[[Tensor], Tensor] | None = None) -> nn.Module:
+    """Make a deep copy that shares no state with the model. `place` copies each weight."""
+    model = unwrap(model)
     try:
-        private = copy.deepcopy(unwrap(model), memo)
+        # deepcopy refuses tensors with a history, such as an activation kept as an attribute.
+        memo: dict[int, Any] = {
+            id(tensor): tensor.detach().clone()
+            for module in model.modules()
+            for tensor in _tensors_held(vars(module))
+            if not tensor.is_leaf
+        }
+        if place is not None:
+            memo |= _placed_weights(model, place)
+        private = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise ModelError(
+                "pcx works on a copy of the model, and the device has no room for it. Free some "
+                "of its memory, keep your model on the CPU and name the device with device=..., "
+                "or pass device='cpu'."
+            ) from error
         raise ModelError(
             f"pcx works on a copy of the model, but copy.deepcopy failed: {error} "
             "Delete the attribute that cannot be copied."
         ) from error
+    rebind_functions(memo)
     for module in list(private.modules()):
         for name, child in module.named_children():
             if unwrap(child) is not child:
@@ -68,10 +79,56 @@ def unwrapped_copy(model: nn.Module) -> nn.Module:
     return private
 
 
-def _refers_to_modules(function: Any) -> bool:
-    known = inspect.getclosurevars(function)
-    values = [*known.nonlocals.values(), *known.globals.values(), *(function.__defaults__ or ())]
-    return any(isinstance(getattr(value, "__self__", value), nn.Module) for value in values)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether a device has run out of memory. MPS raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0).to(device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ModelError(f"Device {device!r} cannot be used ({error}). Try 'cpu'.") from error
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64).to(device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _placed(tensor: Tensor, device: torch.device, to_float32: bool) -> Tensor:
+    converted = tensor.detach()
+    if to_float32 and tensor.is_floating_point():
+        converted = converted.float()  # before it moves, since the device may lack float64
+    if device.type != "cpu" and tensor.layout == torch.strided:
+        converted = converted.contiguous()  # or the kernels would keep a contiguous copy of it
+    return converted.to(device, copy=True)
+
+
+def _placed_weights(model: nn.Module, place: Callable[[Tensor], Tensor]) -> dict[int, Tensor]:
+    """Copy each parameter and buffer straight to its device, so the model's own needs no room."""
+    copies: dict[int, Tensor] = {}
+    for tensor in _tensors(model):
+        if type(tensor) not in (Tensor, nn.Parameter):
+            continue
+        values = place(tensor)
+        if isinstance(tensor, nn.Parameter):
+            values = nn.Parameter(values, requires_grad=False)
+        vars(values).update(vars(tensor))
+        copies[id(tensor)] = values
+    return copies
+
+
+def _tensors_held(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | type | ModuleType):
+        entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        for item in value if isinstance(value, list | tuple | deque) else entries.values():
+            yield from _tensors_held(item, depth - 1)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -87,22 +144,9 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def weights_version(model: nn.Module) -> list[Any]:
-    """List values that change when weights are trained or loaded. A checksum costs far more."""
-    version: list[tuple[int, int] | bytes] = [
-        (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-        for tensor in _tensors(model)
-    ]
-    # Fused optimisers and edits through `.data` go uncounted, so read four values of each matrix.
-    probes = [
-        weight.detach().as_strided((4,), ((weight.numel() - 1) // 3,))
-        for weight in model.parameters()
-        if weight.ndim > 1 and weight.numel() and 0 not in weight.stride()
-    ]
-    if probes:
-        values = torch.cat([probe.to(probes[0].device) for probe in probes])
-        version.append(values.cpu().double().numpy().tobytes())
-    return version
+def weights_version(model: nn.Module) -> int:
+    """Compute a number that changes with any weight or buffer, however that was edited."""
+    return checksum(_tensors(model))
 
 
 def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
@@ -117,8 +161,5 @@ def own_torch_state(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
-            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            for backend in (torch.backends.cuda.matmul, convolutions):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+            stack.enter_context(NO_TF32)
         yield

@@ -30,16 +30,22 @@ class Redirect(torch.autograd.Function):
 def redirect(x: Tensor, y: Tensor, pullback: Pullback) -> Tensor:
     """Return the value `y`, with a gradient that reaches `x` through `pullback`."""
     # Boxed, or autograd would treat the result as a view and forbid in-place use.
-    return Redirect.apply(x, [y.detach()], pullback)
+    return Redirect.apply(x, [detached(y)], pullback)
+
+
+def detached(x: Tensor) -> Tensor:
+    """Detach `x` even within a model's forward pass, where relevance passes through `detach`."""
+    with torch._C.DisableTorchFunction():
+        return x.detach()
 
 
 def nonzero(x: Tensor) -> Tensor:
-    x = x.detach()
+    x = detached(x)
     return x.masked_fill(x == 0, TINY)
 
 
 def pass_relevance(x: Tensor, y: Tensor, keep_zeros: bool = False) -> Tensor:
     """Apply the pass rule: each element of `x` gets the relevance of the same element of `y`."""
-    ratio = nonzero(y) / nonzero(x) if keep_zeros else y.detach() / x.detach()
+    ratio = nonzero(y) / nonzero(x) if keep_zeros else detached(y) / detached(x)
     ratio.nan_to_num_(0.0, 0.0, 0.0)
     return redirect(x, y, lambda gradient: gradient * ratio)

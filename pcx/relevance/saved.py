@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcx.relevance.redirect import detached
+
 
 class SavedTensors:
     def __init__(self) -> None:
@@ -23,7 +25,7 @@ class SavedTensors:
         self._boxes.clear()
 
     def _pack(self, tensor: Tensor) -> list[Any]:
-        box = [tensor.detach(), tensor._version]
+        box = [detached(tensor), tensor._version]
         self._boxes[tensor.untyped_storage().data_ptr()].append(box)
         return box
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pcx.errors import ModelError
 from pcx.relevance.network import with_part
 from pcx.relevance.private import device_of
+from pcx.relevance.redirect import detached
 from pcx.relevance.signature import parts_of
 
 VERSION = 1
@@ -40,7 +41,7 @@ def shifted(
     features = pooled(values, pooling)
     step = level - features @ (vector if meter is None else meter)
     if gate is not None:
-        step = step * (features.detach() @ gate[:-1] + gate[-1] > 0)
+        step = step * (detached(features) @ gate[:-1] + gate[-1] > 0)
     return values + (step[:, None] * vector).view(*features.shape, *[1] * (values.ndim - 2))
 
 

@@ -1,0 +1,118 @@
+"""What a model does with made-up inputs. That tells models apart that share their weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcx.data.batches import Inputs, main_input, map_tensors
+from pcx.errors import PCXError
+from pcx.relevance.engine import Engine
+from pcx.relevance.private import is_out_of_memory, own_torch_state
+from pcx.relevance.state import Place, differences, state_of
+
+_SAMPLES = 2  # some models cannot run on one
+_ONLY_INPUT = ""
+_REFUSALS = (PCXError, RuntimeError, TypeError, ValueError, LookupError, AssertionError)
+
+
+class Recipe(TypedDict):
+    """How to make one input tensor."""
+
+    shape: list[int]
+    dtype: str
+    low: float
+    high: float
+
+
+class Probe(TypedDict):
+    """Made-up inputs and all their logits, in a form that JSON can hold."""
+
+    tensors: dict[str, Recipe]
+    options: dict[str, Any]  # the inputs that are no tensors
+    device: str
+    logits: list[float]
+
+
+def probe_of(engine: Engine, example: Inputs) -> Probe | None:
+    """Run inputs with the form and range of `example`. None if the model refuses those."""
+    inputs = {_ONLY_INPUT: example} if isinstance(example, Tensor) else example
+    samples = len(main_input(example))
+    tensors = {name: _recipe(x, samples) for name, x in inputs.items() if isinstance(x, Tensor)}
+    options = {name: x for name, x in inputs.items() if isinstance(x, str | int | float | None)}
+    logits = _logits(engine, _made_up(tensors, options))
+    if logits is None:
+        return None
+    return Probe(tensors=tensors, options=options, device=engine.device.type, logits=logits)
+
+
+def behaves_as(engine: Engine, probe: Probe) -> bool:
+    """Say whether a model gives the logits that the probed one gave, apart from rounding."""
+    logits = _logits(engine, _made_up(probe["tensors"], probe["options"]))
+    tolerance = 1e-4 if engine.device.type == probe["device"] else 1e-3
+    return logits is not None and _are_close(logits, probe["logits"], tolerance)
+
+
+def starts_with(engine: Engine, shape: Sequence[int], first_logits: list[float]) -> bool:
+    """Compare with a probe of format version 1: the first logits for one wave of this shape."""
+    logits = _logits(engine, _wave([1, *shape]))
+    return logits is None or _are_close(logits[: len(first_logits)], first_logits, 1e-2)
+
+
+def written_by_forward(engine: Engine) -> set[Place]:
+    """Find the attributes that every pass writes anew, such as kept features or a counter."""
+    network = engine.network
+    other = map_tensors(engine.pair, lambda x: _values(_recipe(x, _SAMPLES)))
+    states = []
+    with own_torch_state(engine.device):
+        for inputs in (engine.pair, other):
+            try:
+                network.plain_output(inputs)
+            except _REFUSALS:
+                return set()
+            states.append(state_of(network.model, by_buffer=True))
+    return differences(*states)
+
+
+def _recipe(x: Tensor, samples: int) -> Recipe:
+    values = x.detach().cpu().double()
+    values = values[values.isfinite()]
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    if x.is_floating_point() and low == high:  # a blank sample would show little of the model
+        high += 1
+    shape = [_SAMPLES, *x.shape[1:]] if x.shape[:1] == (samples,) else list(x.shape)
+    return Recipe(shape=shape, dtype=str(x.dtype).removeprefix("torch."), low=low, high=high)
+
+
+def _wave(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape), dtype=torch.float64).mul(0.37).sin().view(tuple(shape))
+
+
+def _values(recipe: Recipe) -> Tensor:
+    values = recipe["low"] + (recipe["high"] - recipe["low"]) * (_wave(recipe["shape"]) + 1) / 2
+    dtype = getattr(torch, recipe["dtype"])
+    return (values if dtype.is_floating_point else values.round()).to(dtype)
+
+
+def _made_up(tensors: dict[str, Recipe], options: dict[str, Any]) -> Inputs:
+    inputs = {name: _values(recipe) for name, recipe in tensors.items()}
+    return inputs.get(_ONLY_INPUT, inputs | options)
+
+
+def _logits(engine: Engine, inputs: Inputs) -> list[float] | None:
+    with own_torch_state(engine.device):
+        try:
+            logits = engine.network.forward(inputs, []).logits
+        except _REFUSALS as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+    return logits.detach().nan_to_num(0.0, 0.0, 0.0).flatten().tolist()
+
+
+def _are_close(now: list[float], stored: list[float], tolerance: float) -> bool:
+    limit = tolerance * np.abs(stored).max()
+    return len(now) == len(stored) and np.allclose(now, stored, rtol=0, atol=limit)
