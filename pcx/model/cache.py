@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from pcx.errors import ModelError
 from pcx.relevance.engine import Engine
-from pcx.relevance.private import unwrap
+from pcx.relevance.private import NO_ROOM, is_out_of_memory, unwrap
 from pcx.relevance.probe import written_by_forward
 from pcx.relevance.state import WEIGHTS, Place, State, differences, state_of
 
@@ -29,17 +30,26 @@ class WeightCache:
 
     def follow(self, model: nn.Module) -> None:
         """Forget everything if the model has changed since the last call."""
-        model = unwrap(model)
-        with self.lock:
-            if state_of(model, self._written) == self._state:
-                return
-            now = state_of(model, self._written, by_buffer=True)
-            changed = differences(now, self._state_by_buffer)
-            self._written = set() if WEIGHTS in changed else self._written_by_forward()
-            if not all(_lies_in(place, self._written) for place in changed):
-                self._values, self._written = {}, set()
-            self._state = state_of(model, self._written)
-            self._state_by_buffer = state_of(model, self._written, by_buffer=True)
+        try:
+            with self.lock:
+                self._compare(unwrap(model))
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # the checksums need far less room than a copy
+                raise ModelError(NO_ROOM) from error
+            raise
+
+    def _compare(self, model: nn.Module) -> None:
+        if state_of(model, self._written) == self._state:
+            return
+        now = state_of(model, self._written, by_buffer=True)
+        changed = differences(now, self._state_by_buffer)
+        written = set() if WEIGHTS in changed else self._written_by_forward()
+        if not all(_lies_in(place, written) for place in changed):
+            self._values, written = {}, set()
+        if written != self._written:
+            now = state_of(model, written, by_buffer=True)
+        self._state = state_of(model, written)
+        self._state_by_buffer, self._written = now, written
 
     def _written_by_forward(self) -> set[Place]:
         engines = (value for value in self._values.values() if isinstance(value, Engine))

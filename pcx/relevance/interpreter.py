@@ -110,6 +110,8 @@ class Interpreter(PlainPass):
             self.saved.protect(read[0])
         role = self._role(name, call, data)
         output = self._run(name, call, data, in_place)
+        if self.layers_run and _compares_with_centres(name, data, output):
+            self.layers_run += 1
         written = read[0] if name == "setitem" else output
         self._assign_roles(name, data, written, role, in_place)
         return output
@@ -216,6 +218,15 @@ def _channel_axis(operation: str, source: Tensor, output: Tensor) -> int | None:
     if operation in WEIGHTED:
         return 1
     return follow_axis(operation, source, (role_of(source) or Role()).axis, output)
+
+
+def _compares_with_centres(name: str, data: list[Tensor], output: Any) -> bool:
+    """Say whether an operation stands in for a dense layer, as in a cosine or a distance head."""
+    if len(data) != 1:
+        return False
+    if name in ("sub", "subtract", "rsub", "mul"):  # each vector is broadcast against all centres
+        return output.numel() > data[0].numel()
+    return name in ("cosine_similarity", "cdist", "pairwise_distance")
 
 
 def _out_of_place(call: Call) -> Call:

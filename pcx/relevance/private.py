@@ -18,6 +18,11 @@ from pcx.relevance.checksums import checksum
 from pcx.relevance.closures import rebind_functions
 from pcx.relevance.switches import NO_TF32
 
+NO_ROOM = (
+    "pcx works on a copy of the model, and the device has no room for it. Free some of its memory, "
+    "keep your model on the CPU and name the device with device=..., or pass device='cpu'."
+)
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Take off `DataParallel` and `torch.compile` wrappers."""
@@ -62,11 +67,7 @@ def unwrapped_copy(model: nn.Module, place: Callable[[Tensor], Tensor] | None = 
         private = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         if is_out_of_memory(error):
-            raise ModelError(
-                "pcx works on a copy of the model, and the device has no room for it. Free some "
-                "of its memory, keep your model on the CPU and name the device with device=..., "
-                "or pass device='cpu'."
-            ) from error
+            raise ModelError(NO_ROOM) from error
         raise ModelError(
             f"pcx works on a copy of the model, but copy.deepcopy failed: {error} "
             "Delete the attribute that cannot be copied."

@@ -337,7 +337,8 @@ def assert_relevance(model, x, formula):
     """`formula` takes the feature map and the predicted class's centre."""
     with torch.no_grad():
         expected = formula(model.body(x), model.centres[model(x).argmax(1)])
-    store = ref.extract(model, x, "body")
+    store = ref.extract(model, x)  # the head counts as a layer, so the default is the one below it
+    assert store.layers == ["body.4"]
     assert ref.l1(store.vectors(), ref.shares(expected)) < 1e-3
     np.testing.assert_allclose(store.totals(), expected.sum(1), rtol=1e-3, atol=1e-5)
     assert np.isfinite(heatmap(model, x)).all()
