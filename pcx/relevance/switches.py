@@ -39,11 +39,12 @@ class Switch:
 
 def _turn_off_tf32(undo: ExitStack) -> None:
     """Set both the old flags and those of torch 2.9, since reading one fails if they disagree."""
-    backends: Any = torch.backends  # the stubs lack the new flags
-    cudnn = backends.cudnn
-    has_new_flags = hasattr(cudnn, "conv")
-    in_cudnn = [cudnn.conv, cudnn.rnn] if has_new_flags else []
-    in_matmul = [backends.cuda.matmul, backends.mkldnn.matmul] if has_new_flags else []
+    cudnn = torch.backends.cudnn
+    in_cudnn: list[Any] = []
+    in_matmul: list[Any] = []
+    if hasattr(cudnn, "conv"):
+        in_cudnn = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+        in_matmul = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 
     allowed = _old_flag(lambda: cudnn.allow_tf32, True)
     if allowed or _has_tf32(in_cudnn):
