@@ -20,6 +20,7 @@ from pcx.data.opening import open_source
 from pcx.data.preprocessing import Preprocessing, normalisation_of, require_normalisation
 from pcx.data.sources import Source
 from pcx.errors import ModelError
+from pcx.relevance.redirect import detached
 from pcx.support.limits import MAX_CLASSES
 
 BackboneLike = str | nn.Module
@@ -123,7 +124,7 @@ class PrototypeNetwork(nn.Module):
         """
         z = self.extractor(x)
         if self._passes_relevance:
-            scores = self.similarity.with_relevance(z, self.score(z.detach()))
+            scores = self.similarity.with_relevance(z, self.score(detached(z)))
         else:
             scores = self.score(z)
         return self.decide(self.scores(scores))

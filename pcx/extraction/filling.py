@@ -19,7 +19,8 @@ from pcx.extraction.update import can_reuse_rows, updated_rows
 from pcx.extraction.workers import StoreRows
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import Target
-from pcx.model.origin import Origin, describe_concepts, describe_task
+from pcx.model.origin import Origin, describe_concepts, describe_task, require_probe
+from pcx.relevance.probe import Probe, probe_of
 from pcx.store.files import require_match
 from pcx.store.metadata import Description, Fingerprint
 from pcx.store.reader import RelevanceStore, temporary_store
@@ -85,7 +86,8 @@ class Extraction:
                 except MismatchError:
                     if not (overwrite and can_start_over):  # the check uses up a stream
                         raise
-            writer = StoreWriter(path, fingerprint, bool(overwrite))
+            probe = probe_of(self.extractor.engine, self.source.example())
+            writer = StoreWriter(path, fingerprint, bool(overwrite), probe)
             if writer.samples:
                 self._check_resumed(writer, bool(overwrite))
             if not writer.samples and strict:
@@ -96,7 +98,7 @@ class Extraction:
                 rows = self.rows.extracted(writer.samples, pool)
             self._write(rows, writer)
             self._check_rows(writer, strict)
-            writer.publish(self._description(), self._files(writer), self.extractor.head())
+            writer.publish(self._description(probe), self._files(writer), self.extractor.head())
         return RelevanceStore(path)
 
     def _reused(self, store: RelevanceStore, fingerprint: Fingerprint) -> RelevanceStore:
@@ -109,6 +111,7 @@ class Extraction:
 
     def _check_resumed(self, writer: StoreWriter, overwrite: bool) -> None:
         try:
+            require_probe(self.extractor.engine, writer.earlier_probe, writer.folder, START_OVER)
             _require_same_samples(self.source, writer.column(writer.checksum_column), writer.folder)
         except MismatchError:
             if overwrite:
@@ -173,7 +176,7 @@ class Extraction:
             "data or preprocessing": f"first sample {_first_sample(self.source)}",
         }
 
-    def _description(self) -> Description:
+    def _description(self, probe: Probe | None) -> Description:
         source, expected = self.source, self.model.expectations
         assert expected is not None
         shape = list(main_input(source.example()).shape[1:])
@@ -182,7 +185,7 @@ class Extraction:
             "class_names": self.extractor.classes.names,
             "folders": source.class_names if self.target == "label" else None,
             "aliases": self._aliases,
-            "probe": self.extractor.engine.probe(shape),
+            "probe": probe,
             "input_shape": shape,
             "normalisation": source.normalisation,
             "preprocessing": asdict(source.preprocessing) if source.preprocessing else None,

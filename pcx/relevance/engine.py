@@ -1,6 +1,5 @@
 """Concept vectors for batches of inputs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from pcx.relevance.network import Network, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import parts_of
+from pcx.relevance.weights import remove_reparametrisations, share_weights
 from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
@@ -53,6 +53,7 @@ class Engine:
         self.dtype = PRECISIONS[precision]
         with torch.inference_mode(False):
             private = private_copy(model, device)
+            remove_reparametrisations(private)
         self.device = device_of(private)
         with own_torch_state(self.device):
             self.network = Network(private, composite, output)
@@ -73,6 +74,8 @@ class Engine:
             self.layers = Layers(self.network, trace, declared)
             self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
+            share_weights(private)
+        self.pair = pair
         self._expected = pair, expected
 
     def _run_as_written(self, pair: Inputs) -> object:
@@ -95,19 +98,6 @@ class Engine:
                 "deterministic in eval mode: look for noise, or for F.dropout without "
                 "training=self.training."
             )
-
-    def probe(self, shape: Sequence[int]) -> list[float] | None:
-        """The output for a fixed input. It tells models apart that only share their weights."""
-        pair = self._expected[0]
-        if not isinstance(pair, Tensor) or not pair.is_floating_point():
-            return None
-        x = torch.arange(math.prod(shape), dtype=torch.float64).mul(0.37).sin().view(1, *shape)
-        with own_torch_state(self.device):
-            try:
-                trace = self.network.forward(x, [])
-            except RuntimeError:  # some models need two samples
-                return None
-        return trace.logits[0, :16].nan_to_num().tolist()
 
     def select(
         self, names: Sequence[str | None], axis: Any = None, concept: Any = None

@@ -18,6 +18,7 @@ from pcx.relevance.composites import RuleBook
 from pcx.relevance.folding import Folds, FoldsChanged
 from pcx.relevance.interpreter import Interpreter
 from pcx.relevance.kernels import Kernels
+from pcx.relevance.overrides import PlainPass
 from pcx.relevance.private import device_of
 from pcx.relevance.roles import Role, assign, is_data, is_tracked, role_of
 from pcx.relevance.signature import call_model, class_scores, parts_of, select_logits
@@ -73,7 +74,7 @@ class Network:
 
     def plain_output(self, inputs: Inputs) -> Any:
         """Run the model as it was written, with no folding and no rule."""
-        with torch.no_grad():
+        with torch.no_grad(), PlainPass():
             return call_model(self.model, map_tensors(inputs, partial(self.place, fast=False)))
 
     def infer(self, inputs: Inputs) -> Any:

@@ -29,7 +29,7 @@ class Description(TypedDict):
     class_names: list[str]
     folders: NotRequired[list[str] | None]
     aliases: dict[str, str]
-    probe: list[float] | None  # the first logits for a fixed input
+    probe: Any  # made-up inputs with their logits, as `relevance.probe` gives them
     input_shape: list[int]
     value_range: list[list[float]]  # the input values of black and of white
     normalisation: tuple[list[float], list[float]] | None

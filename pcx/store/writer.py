@@ -30,14 +30,21 @@ _PART_SECONDS, _PART_BYTES = 5.0, 16_000_000
 class StoreWriter:
     """Call inside `only_writer(path)`."""
 
-    def __init__(self, path: Path, fingerprint: Fingerprint, overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, fingerprint: Fingerprint, overwrite: bool, probe: object = None
+    ) -> None:
         self.path, self.fingerprint = path, fingerprint
         self.folder = path.with_name(path.name + ".partial")
-        self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
+        self._header = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": fingerprint,
+            "probe": probe,
+        }
         self._waiting: list[Columns] = []
         self._waiting_bytes, self._flushed_at = 0, time.monotonic()
         self._parts = sorted(self.folder.glob("part-*.npz"))
         self._lengths: Counter[str] = Counter()
+        self.earlier_probe = None  # of the model that wrote the parts
         for number, part in enumerate(self._parts):
             try:
                 with np.load(self._part(number)) as columns:
@@ -52,6 +59,7 @@ class StoreWriter:
             require_version(header["format_version"], part)
             require_match(header["fingerprint"], fingerprint, self.folder, START_OVER)
             self._lengths.update(header["lengths"])
+            self.earlier_probe = header.get("probe")
 
     @property
     def samples(self) -> int:

@@ -16,6 +16,7 @@ from pcx.casebased.training.plan import Change, Epoch, Group, Outcome, Projected
 from pcx.casebased.training.projection import project
 from pcx.casebased.training.start import start_tree
 from pcx.errors import ModelError
+from pcx.relevance.redirect import detached
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -156,7 +157,7 @@ class ProtoTree(CaseBasedModel):
         class_scores : Tensor of shape (n_samples, n_classes)
             The classes' probabilities, or their logarithms.
         """
-        values = scores.detach() if self._passes_relevance else scores
+        values = detached(scores) if self._passes_relevance else scores
         if self.inference == "soft":
             output = self.head(values)
         else:
