@@ -160,7 +160,9 @@ def evaluate(
     if details is not None:
         require_figures(details, PLOT_NAMES)
         require_replaceable(details / "samples.csv", tables.EVALUATED_SAMPLES, (train, test))
-    network = options.open_model(model, weights, size, mean, std, value_range, bands) if model else None
+    network = (
+        options.open_model(model, weights, size, mean, std, value_range, bands) if model else None
+    )
     outputs = classes_for(classes, train or test)
     device = options.pick_device(device)
     if method:

@@ -114,8 +114,10 @@ class Explanation:
         target = notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
         verdict = "is unusual" if self.is_outlier else "is ordinary"
+        is_classification = not self._explorer.store.fingerprint.get("task")
+        opening = "The model predicts" if is_classification else "The target is"
         lines = [
-            f"The model predicts {self.predicted}. Compared with {target} of {self.class_name} "
+            f"{opening} {self.predicted}. Compared with {target} of {self.class_name} "
             f"({share:.0%} of that class), this input {verdict} (p={self.p_value:.2g})."
         ]
         for usage, lead in _LEADS.items():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
@@ -18,6 +19,7 @@ from pcx.data.rows import Rows, joined_rows
 from pcx.errors import UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import row_of_class
+from pcx.model.invalid import require_finite
 from pcx.model.stored import can_explain, rows_of
 from pcx.model.tasks import Classification, task_of
 from pcx.relevance.conditional import whole_numbers
@@ -52,6 +54,9 @@ class Explorer:
         self.layers = fit.layers
         self.training = TrainingSamples(store, model, data)
         self._crops: dict[tuple[int, int, str], np.ndarray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_crops": {}}  # they show training samples
 
     def __len__(self) -> int:
         return self.store.n_concepts(self.layers)
@@ -199,6 +204,7 @@ class Explorer:
         else:
             source = open_source(inputs)
             rows = joined_rows(list(self.model.rows(source, keep_outputs=keep_outputs)))
+        require_finite(rows.index, torch.from_numpy(rows.evidence))
         place = row_of_class(rows.label.tolist(), label, self.store.classes)
         vector, evidence = rows.table.vectors()[place], rows.table.totals()[place]
         return Target(rows[place], int(rows.label[place]), vector, float(evidence))

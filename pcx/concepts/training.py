@@ -1,5 +1,6 @@
 """The training samples of a run, found again for pictures and heatmaps."""
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,14 @@ class TrainingSamples:
 
     def __init__(self, store: RelevanceStore, model: ConceptModel, data: Any = None) -> None:
         self._store, self._model, self._data = store, model, data
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle must not give the samples away. A folder is found again by its path."""
+        data = self._data if isinstance(self._data, str | Path) else None
+        return {"_store": self._store, "_model": self._model, "_data": data}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TrainingSamples":
+        return TrainingSamples(self._store, copy.deepcopy(self._model, memo), self._data)
 
     @cached_property
     def source(self) -> Indexed:

@@ -1,6 +1,5 @@
 """Concept vectors for batches of inputs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,6 +21,7 @@ from pcx.relevance.network import Network, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import MODEL_FAULTS, parts_of
+from pcx.relevance.weights import remove_reparametrisations, share_weights
 from pcx.support.devices import is_out_of_memory
 from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
 
@@ -58,6 +58,7 @@ class Engine:
         self.dtype = PRECISIONS[precision]
         with torch.inference_mode(False):
             private = private_copy(model, device)
+            remove_reparametrisations(private)
         self.device = device_of(private)
         with own_torch_state(self.device):
             self.network = Network(private, composite, output)
@@ -81,6 +82,8 @@ class Engine:
             network.arrangements = self.layers.arrangements()
             self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
+            share_weights(private)
+        self.pair = pair
         self._expected = pair, expected
 
     def _survey(self, pair: Inputs, expected: object) -> Trace:
@@ -135,21 +138,6 @@ class Engine:
                 "deterministic in eval mode: look for noise, or for F.dropout without "
                 "training=self.training."
             )
-
-    def probe(self, shape: Sequence[int]) -> list[float] | None:
-        """The output for a fixed input. It tells models apart that only share their weights."""
-        pair = self._expected[0]
-        if not isinstance(pair, Tensor) or not pair.is_floating_point():
-            return None
-        x = torch.arange(math.prod(shape), dtype=torch.float64).mul(0.37).sin().view(1, *shape)
-        with own_torch_state(self.device):
-            try:
-                trace = self.network.forward(x, [])
-            except RuntimeError as error:  # some models need two samples
-                if is_out_of_memory(error):
-                    raise
-                return None
-        return trace.logits[0, :16].nan_to_num().tolist()
 
     def select(
         self, names: Sequence[str | None], axis: Any = None, concept: Any = None

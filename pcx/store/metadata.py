@@ -31,7 +31,7 @@ class Description(TypedDict):
     folders: NotRequired[list[str] | None]
     columns: NotRequired[list[str] | None]  # of a DataFrame
     aliases: dict[str, str]
-    probe: list[float] | None  # the first logits for a fixed input
+    probe: Any  # made-up inputs with their logits, as `relevance.probe` gives them
     input_shape: list[int]
     channel_axis: NotRequired[int | None]  # in a batch of inputs; 1 if it is missing
     value_range: list[list[float]]  # the input values of black and of white

@@ -100,6 +100,24 @@ class RelevanceStore(Table):
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # read-only, and a copy would not keep a temporary file alive
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle outlives a temporary file, so it holds that."""
+        if self._scratch is None:
+            return vars(self)
+        return vars(self) | {"_scratch": self.path.read_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_scratch"] is not None:
+            self._scratch = ScratchFolder()
+            self.path = self._scratch.path / "store.h5"
+            self.path.write_bytes(state["_scratch"])
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def __enter__(self) -> Self:
         return self
 
@@ -135,11 +153,6 @@ class RelevanceStore(Table):
         ndarray of shape (rows, classes) or (rows, features)
         """
         return self.read(f"outputs/{name}", rows)
-
-    @cached_property
-    def sample_indices(self) -> np.ndarray:
-        """The data set index of each sample that was read, whatever its number of rows."""
-        return self._cacheable("inputs/index") if self.has("inputs/index") else self.indices
 
     @cached_property
     def checksums(self) -> np.ndarray:
