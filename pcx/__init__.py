@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from pcx.relevance.bases import ConceptBasis, Directions
     from pcx.relevance.operations import register_rule
     from pcx.results import Prediction
+    from pcx.run.drift import Drift
     from pcx.store.reader import RelevanceStore
 
 __version__ = "0.3.0"
@@ -46,6 +47,7 @@ __all__ = [
     "ConceptModel",
     "DataError",
     "Directions",
+    "Drift",
     "Explanation",
     "MismatchError",
     "ModelError",
@@ -78,6 +80,7 @@ _MODULES = {
     "ConceptBasis": "relevance.bases",
     "ConceptModel": "model.concept_model",
     "Directions": "relevance.bases",
+    "Drift": "run.drift",
     "Explanation": "concepts.explain",
     "PCX": "estimator",
     "Prediction": "results",

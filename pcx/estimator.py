@@ -1,6 +1,5 @@
 """`PCX`, the front of the library."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,8 @@ from pcx.concepts.explorer import Explorer
 from pcx.concepts.strategies import Strategies
 from pcx.data.classes import Classes, class_names_of, require_matching_labels
 from pcx.data.opening import with_labels
-from pcx.data.sources import Source
+from pcx.data.rows import Rows
+from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, MismatchError
 from pcx.extraction.filling import Extraction, Overwrite
 from pcx.extraction.update import classes_after_growth
@@ -36,7 +36,10 @@ from pcx.prototypes.scores.protocol import Score
 from pcx.prototypes.selection import by_label
 from pcx.relevance.bases import ConceptBasis
 from pcx.results import Prediction
+from pcx.run import risk as risks
+from pcx.run.drift import Drift, drift
 from pcx.run.fit import Fit
+from pcx.run.held_out import checked_groups, errors_of, require_held_out
 from pcx.run.parameters import plain_parameters, restored_parameters
 from pcx.run.saving import remember, save_run
 from pcx.run.scoring import ChosenScore
@@ -186,7 +189,7 @@ class PCX(BaseEstimator):
         self.precision = precision
         self.progress = progress
 
-    def fit(self, data: Any, y: Any = None) -> Self:
+    def fit(self, data: Any, y: Any = None, *, groups: Any = None) -> Self:
         """Find the prototypes of each class, and calibrate the verdicts.
 
         Parameters
@@ -196,6 +199,9 @@ class PCX(BaseEstimator):
             list, or their stored concept vectors.
         y : array of shape (samples,), optional
             The labels, if `data` has none. Without any, classes are the model's predictions.
+        groups : array of shape (samples,), optional
+            What ties samples that are not independent, such as their patient or video. New samples
+            are then expected to come from new groups. Near duplicates are found without it.
 
         Returns
         -------
@@ -208,15 +214,16 @@ class PCX(BaseEstimator):
                     raise DataError("A store brings its own labels. Leave y out.")
                 store = self._as_asked(data)
                 model = model_of_store(self.model, store, **self._model_settings())
-                self._fit_on(store, model, None, pool)
+                groups = checked_groups(groups, store.sample_indices)
+                self._fit_on(store, model, None, groups, pool)
             else:
                 model = ConceptModel.of(self.model, **self._model_settings())
                 source = model.open_training(data, labelled=not self.unlabelled and y is None)
                 source = source if y is None else with_labels(source, y)
-                self._fit_on_data(model, source, self.store, self.overwrite, None, pool)
+                self._fit_on_data(model, source, self.store, self.overwrite, None, groups, pool)
         return self
 
-    def update(self, data: Any, classes: Classes = None) -> Self:
+    def update(self, data: Any, classes: Classes = None, *, groups: Any = None) -> Self:
         """Fit on data that has grown, and extract only the samples that are new or changed.
 
         The calibration starts anew.
@@ -228,6 +235,8 @@ class PCX(BaseEstimator):
         classes : list or dict, optional
             The model output of every class. It is needed if there are new classes, unless they
             are WordNet ids.
+        groups : array of shape (samples,), optional
+            As for `fit`. It is needed if the earlier fit had it.
 
         Returns
         -------
@@ -235,6 +244,8 @@ class PCX(BaseEstimator):
         """
         self._check_parameters()
         earlier_model, earlier_store, earlier_fit = self.concept_model_, self.store_, self.fit_
+        if earlier_fit.has_groups and groups is None:
+            raise DataError("The run was fitted with groups. Pass groups= for all the samples.")
         source = earlier_model.open_training(data, labelled=False)
         earlier_model.engine(source.example())  # refuses a model that has changed
         model = ConceptModel.of(earlier_model)
@@ -243,40 +254,36 @@ class PCX(BaseEstimator):
         model.classes, model.class_names, model.class_map = classes, None, None
         path = side_file(Path(self.store)) if self.store else None
         with open_pool(self.backend, self.address) as pool:
-            self._fit_on_data(model, source, path, "if different", earlier_store, pool)
+            self._fit_on_data(model, source, path, "if different", earlier_store, groups, pool)
         self.fit_.adopt_notes(earlier_fit, earlier_store.classes.labels_in(self.store_.classes))
         return self
 
-    def calibrate(self, data: Any) -> Self:
+    def calibrate(self, data: Any, y: Any = None) -> Self:
         """Reset the p-values from ordinary samples that neither model nor prototypes have seen.
 
-        A new sample like them is then flagged with probability at most `false_alarm_rate`.
+        A new sample like them is then flagged with probability at most `false_alarm_rate`, and
+        every test counts in full. With labels, `p_error` is fitted to their errors too.
 
         Parameters
         ----------
-        data : tensor, Dataset, DataLoader, path or RelevanceStore
-            Several hundred samples, or more.
+        data : tensor, tuple, Dataset, DataLoader, path or RelevanceStore
+            Several hundred samples, or more. Training samples are refused.
+        y : array of shape (samples,), optional
+            Their labels, if `data` has none.
 
         Returns
         -------
         self
         """
         check_rate(self.false_alarm_rate)
-        rows, _ = rows_of(self.concept_model_, data, keep_outputs=self.fit_.score is not None)
-        stored = self.store_.rows(self.layers_)
-        same_place = stored.index.searchsorted(rows.index[:8]).clip(max=len(stored) - 1)
-        if np.allclose(stored[same_place].relevance, rows[:8].relevance, atol=1e-6):
-            warnings.warn(
-                "These are training samples, so too many new ones will be flagged. Calibrate on "
-                "samples that were held out.",
-                stacklevel=2,
-            )
+        rows = self._labelled_rows(data, y)
         if 1 / (len(rows) + 1) > self.false_alarm_rate:
             raise DataError(
                 f"{len(rows)} samples are too few to flag anything at a false-alarm "
                 f"rate of {self.false_alarm_rate}. Give at least "
                 f"{int(np.ceil(1 / self.false_alarm_rate)) - 1}, and better several hundred."
             )
+        require_held_out(rows, self.store_.rows(self.layers_))
         self.fit_.calibrate(rows)
         return self
 
@@ -325,6 +332,67 @@ class PCX(BaseEstimator):
             Minus `outlier_score`: higher is more normal.
         """
         return -self.predict(data).outlier_score
+
+    def drift(self, data: Any) -> Drift:
+        """Say whether many new samples are, as a whole, unlike the ordinary ones.
+
+        They are compared with the held-out samples of `calibrate`, or else with the training set.
+
+        Parameters
+        ----------
+        data : Prediction, list of Prediction, or anything that `predict` takes
+            Some hundred independent samples, or more.
+
+        Returns
+        -------
+        Drift
+            One `p_value`, and a `table` of the tests, classes and prototypes that have moved.
+        """
+        self._require_fitted()
+        results = list(data) if isinstance(data, list | tuple) else [data]
+        if not (results and all(isinstance(result, Prediction) for result in results)):
+            results = [self.predict(data)]
+        return drift(results, self.fit_, self.store_.classes)
+
+    def risk_coverage(self, data: Any = None, y: Any = None) -> pd.DataFrame:
+        """Measure how often accepted predictions are wrong, for each threshold on `p_error`.
+
+        Parameters
+        ----------
+        data, y : optional
+            Held-out samples with labels, as for `calibrate`. By default those of the calibration.
+
+        Returns
+        -------
+        DataFrame
+            A row for each `threshold`: the share of samples with at most that `p_error`
+            (`coverage`), their error rate (`risk`), and its upper 95 % bound (`risk_at_most`).
+        """
+        self._require_fitted()
+        if data is None:
+            return risks.of_calibration(self.fit_.risk_coverage)
+        rows = self._labelled_rows(data, y)
+        require_matching_labels(rows.table.labels[rows.positions], rows.prediction)
+        require_held_out(rows, self.store_.rows(self.layers_))
+        p_error = self.fit_.error_model(rows, self.fit_.assess(rows).scores)
+        return risks.risk_coverage(p_error, errors_of(rows))
+
+    def error_threshold(self, risk: float, data: Any = None, y: Any = None) -> float:
+        """Find the largest `p_error` to accept, so that few accepted predictions are wrong.
+
+        Parameters
+        ----------
+        risk : float
+            The error rate to stay under, such as 0.02.
+        data, y : optional
+            As for `risk_coverage`.
+
+        Returns
+        -------
+        float
+            Accept the predictions whose `p_error` is at most this.
+        """
+        return risks.threshold_for(self.risk_coverage(data, y), risk)
 
     def summary(self) -> Summary:
         """Describe the fit.
@@ -508,6 +576,12 @@ class PCX(BaseEstimator):
         return self.concepts.model
 
     @property
+    def score_(self) -> Score:
+        """The fitted copy of `score`."""
+        self._require_fitted()
+        return self.fit_.tests if self.fit_.score is None else self.fit_.score.fitted
+
+    @property
     def calibration_(self) -> str:
         """What the p-values rest on: "held-out" or "cross-fitted"."""
         self._require_fitted()
@@ -580,9 +654,19 @@ class PCX(BaseEstimator):
             store, model_of_store(model, store, **run._model_settings() | settled), fit, data
         )
         run.model_name_ = model_name
+        if "score" in options:
+            _ = run.score_  # refuses another score now, not at the first prediction
         if data is not None:
             _ = run.concepts.training.source  # refuses other data now, not in a figure
         return run
+
+    def _labelled_rows(self, data: Any, y: Any) -> Rows:
+        """The rows of held-out data, without those of invalid samples."""
+        model = self.concept_model_
+        if y is not None:
+            data = with_labels(model.open(data), y)
+        rows, _ = rows_of(model, data, keep_outputs=self.fit_.score is not None)
+        return rows[rows.prediction >= 0]
 
     def _model_settings(self) -> dict[str, Any]:
         return {"layers": self.layer} | {name: getattr(self, name) for name in _MODEL_SETTINGS}
@@ -617,9 +701,12 @@ class PCX(BaseEstimator):
         path: str | Path | None,
         overwrite: Overwrite,
         earlier: RelevanceStore | None,
+        groups: Any,
         pool: Pool,
     ) -> None:
         target: Literal["label", "prediction"] = "prediction" if self.unlabelled else "label"
+        if isinstance(source, Indexed):  # a mistake should not cost a pass
+            checked_groups(groups, source.indices, len(source.dataset))
         extraction = Extraction(model, source, target, not is_default(self.score), earlier)
         by_label(self.n_prototypes, extraction.extractor.classes)  # refuses unknown classes now
         store = extraction.fill(path, overwrite=overwrite, pool=pool)
@@ -627,18 +714,26 @@ class PCX(BaseEstimator):
         assert bound.expectations is not None
         # A transform that the file cannot hold still serves this run.
         bound.expectations = replace(bound.expectations, transform=source.file_transform)
-        self._fit_on(store, bound, source, pool)
+        size = len(source.dataset) if isinstance(source, Indexed) else None
+        self._fit_on(store, bound, source, checked_groups(groups, store.sample_indices, size), pool)
 
-    def _fit_on(self, store: RelevanceStore, model: ConceptModel, data: Any, pool: Pool) -> None:
+    def _fit_on(
+        self,
+        store: RelevanceStore,
+        model: ConceptModel,
+        data: Any,
+        groups: np.ndarray | None,
+        pool: Pool,
+    ) -> None:
         if store.fingerprint["target"] == "label":
             require_matching_labels(store.labels, store.predictions)
         prototypes = self._prototypes()
         prototypes.set_params(n_prototypes=by_label(self.n_prototypes, store.classes))
         score = None if is_default(self.score) else ChosenScore(self.score)
         layers = store.layer_names(model.layers)
-        self._adopt(
-            store, model, Fit.of(store, layers, prototypes, score, pool, model.progress), data
-        )
+        by_row = None if groups is None else groups[store.indices]
+        fit = Fit.of(store, layers, prototypes, score, by_row, pool, model.progress)
+        self._adopt(store, model, fit, data)
 
     def _adopt(self, store: RelevanceStore, model: ConceptModel, fit: Fit, data: Any) -> None:
         self.store_, self.fit_ = store, fit

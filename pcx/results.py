@@ -24,6 +24,12 @@ class Prediction:
         The sample's data set index, and its image file or None.
     label, class_name : ndarray of shape (rows,)
         The predicted class, in the data's labels.
+    confidence : ndarray of shape (rows,)
+        The model's own probability for it: the softmax over the data's classes.
+    p_error : ndarray of shape (rows,)
+        The chance that it is wrong: by confusion, or because the input belongs to no class.
+    outside_output : ndarray of shape (rows,)
+        With `classes=`, the model's best output of all if that is none of them; otherwise -1.
     prototype : ndarray of shape (rows,)
         The nearest of that class's prototypes; -1 if it has none.
     prototype_name, mark : ndarray of shape (rows,)
@@ -40,6 +46,9 @@ class Prediction:
         Why an outlier is one; empty otherwise.
     relevance : ndarray of shape (rows, concepts)
         The concept vectors.
+    tests : ndarray of shape (rows, tests)
+        The tests behind `outlier_score`, in standard deviations of ordinary samples.
+    test_names : tuple of str
     calibration : str
         What the p-values rest on: "held-out" or "cross-fitted".
     """
@@ -48,6 +57,9 @@ class Prediction:
     file: np.ndarray
     label: np.ndarray
     class_name: np.ndarray
+    confidence: np.ndarray
+    p_error: np.ndarray
+    outside_output: np.ndarray
     prototype: np.ndarray
     prototype_name: np.ndarray
     mark: np.ndarray
@@ -57,10 +69,13 @@ class Prediction:
     is_outlier: np.ndarray
     reason: np.ndarray
     relevance: np.ndarray
+    tests: np.ndarray
+    test_names: tuple[str, ...]
     calibration: str
 
     def _columns(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "calibration"}
+        shared = ("test_names", "calibration")
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in shared}
 
     def __len__(self) -> int:
         return np.size(self.label)
@@ -72,13 +87,17 @@ class Prediction:
         return replace(self, **{name: values[rows] for name, values in self._columns().items()})
 
     def to_frame(self) -> pd.DataFrame:
-        """Give everything but the concept vectors as a table.
+        """Give everything but the concept vectors and the single tests as a table.
 
         Returns
         -------
         DataFrame
         """
-        columns = {k: np.atleast_1d(v) for k, v in self._columns().items() if k != "relevance"}
+        columns = {
+            name: np.atleast_1d(values)
+            for name, values in self._columns().items()
+            if name not in ("relevance", "tests")
+        }
         frame = pd.DataFrame(columns).assign(calibration=self.calibration)
         return frame.drop(columns="file") if frame["file"].isna().all() else frame
 
@@ -105,12 +124,14 @@ class Prediction:
             f"{flagged:,} of {len(self):,} predictions flagged ({share:.1%}), "
             f"with {self.calibration} calibration"
         )
+        if outside := int(np.sum(self.outside_output >= 0)):
+            line += f"; for {outside:,} the model's best output is none of the classes"
         if doubted:
             line += f"; {doubted:,} rest on prototypes marked spurious or mislabelled"
         return line
 
     def __repr__(self) -> str:
-        shown = ["class_name", "prototype", "outlier_score", "p_value", "is_outlier"]
+        shown = ["class_name", "confidence", "p_error", "prototype", "p_value", "is_outlier"]
         return f"{self.headline()}\n{self.to_frame()[shown].round(3).to_string(max_rows=10)}"
 
     def _repr_html_(self) -> str:

@@ -37,8 +37,9 @@ def test_calibrate_gives_the_conformal_rank(model, run, train, test):
     assert new.calibration == "held-out"
     with pytest.raises(DataError, match="at least 19"):
         fitted.calibrate(test[0][:18])
-    with pytest.warns(UserWarning, match="training samples"):
-        fitted.calibrate(train[0][:50])
+    for seen in (train[0][:50], train[0][:200].flip(0), torch.cat([test[0][:90], train[0][7:17]])):
+        with pytest.raises(DataError, match="training samples"):
+            fitted.calibrate(seen)
 
 
 def test_the_papers_settings_give_scikit_learns_likelihoods(model, run, test):
@@ -147,28 +148,6 @@ def test_an_image_folder_is_remembered_and_may_move(model, folder, tmp_path):
     with pytest.raises(DataError, match="--data"):
         loaded.plot.prototypes(1)
     assert len(PCX.load(tmp_path / "run.h5", data=moved).plot.prototypes(1).axes) == 6
-
-
-def test_a_network_that_memorises_photos_is_calibrated_on_views():
-    def photos(count):  # the class is the colour; all else is particular to the image
-        labels = torch.arange(count) % 2
-        x = nn.functional.interpolate(torch.randn(count, 3, 4, 4), (32, 32), mode="bicubic")
-        x[:, 0] += labels[:, None, None] * 2.0 - 1
-        return x, labels
-
-    (x, y), new = photos(120), photos(400)[0]
-    model = nn.Sequential(
-        nn.AvgPool2d(4), nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 2)
-    )
-    optimiser = torch.optim.Adam(model.parameters(), 0.003)
-    for _ in range(400):
-        optimiser.zero_grad()
-        nn.functional.mse_loss(model(x), 4 * torch.eye(2)[y]).backward()
-        optimiser.step()
-    fitted = PCX(model, "3").fit((x, y))
-    assert fitted.calibration_ == "cross-fitted views"
-    assert fitted.predict(new).is_outlier.mean() < 0.12
-    assert PCX(model).fit(fitted.store_).predict(new).is_outlier.mean() > 0.3
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def sample_table(
     store: RelevanceStore, fit: Fit, audit: Audit, false_alarm_rate: float
 ) -> pd.DataFrame:
     names = np.array(store.classes.names, object)
-    p_values = fit.calibration.p_values(fit.outlier_score)
+    p_values = fit.training_p_values()
     finding, suggested = np.full((2, len(store)), "", object)
     for row in audit.findings[::-1].itertuples():  # the gravest finding has the last word
         if row.kind != faults.SHARED:

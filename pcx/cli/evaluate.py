@@ -54,7 +54,7 @@ def ood(
     from pcx.cli.classes import classes_for
     from pcx.evaluation import ood_benchmark
     from pcx.evaluation.ood_results import PLOT_NAMES
-    from pcx.prototypes.scores.catalogue import BUILT_IN
+    from pcx.prototypes.scores.catalogue import default_names
 
     if plots is not None:
         require_figures(plots, PLOT_NAMES)
@@ -66,7 +66,7 @@ def ood(
         train,
         test,
         ood_sets,
-        detectors=[*BUILT_IN, *(detector or ())],
+        detectors=list(dict.fromkeys([*default_names(False), *detector])) if detector else None,
         layer=layer,
         composite=composite,
         classes=classes_for(classes, train),

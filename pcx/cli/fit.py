@@ -138,7 +138,9 @@ def predict(
     if out is not None:
         result.to_csv(out)
     strangest = result.to_frame().nlargest(10, "outlier_score")
-    shown = strangest[["file", "class_name", "prototype", "p_value", "is_outlier"]].round(4)
+    shown = strangest[
+        ["file", "class_name", "p_error", "prototype", "p_value", "is_outlier"]
+    ].round(4)
     lead = "The strangest:\n" if len(result) > 10 else ""
     options.show(f"{result.headline()}\n{lead}{shown.to_string(index=False)}", out)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
@@ -14,7 +15,8 @@ from pcx.concepts.strategies import Strategies
 from pcx.data.batches import main_input
 from pcx.errors import DataError
 from pcx.prototypes.matching import compress
-from pcx.views import distributions, gallery, relations
+from pcx.run.risk import of_calibration
+from pcx.views import distributions, gallery, relations, scores
 
 Label = int | str
 
@@ -242,6 +244,23 @@ class Figures:
         """
         name = self._explorer.members(label).name
         return relations.plot_hierarchy(name, *self._strategies.hierarchy(label, most), ax)
+
+    def risk_coverage(self, table: pd.DataFrame | None = None, ax: Axes | None = None) -> Axes:
+        """Draw how often accepted predictions are wrong, as more of them are accepted.
+
+        Parameters
+        ----------
+        table : DataFrame, optional
+            From `PCX.risk_coverage`. By default that of the calibration's samples.
+        ax : Axes, optional
+            By default a new figure.
+
+        Returns
+        -------
+        Axes
+        """
+        table = of_calibration(self._fit.risk_coverage) if table is None else table
+        return scores.plot_risk_coverage(table, ax)
 
     def _vector(self, x: Any, label: int) -> np.ndarray:
         return self._explorer.target(self._explorer.model.one_input(x), label).vector[None]

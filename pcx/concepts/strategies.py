@@ -153,7 +153,7 @@ class Strategies:
     def _usage(self, data: Any) -> pd.DataFrame:
         fit, store = self._fit, self._store
         if data is None:
-            flagged = fit.calibration.p_values(fit.outlier_score) <= self._rate
+            flagged = fit.training_p_values() <= self._rate
             columns = store.predictions, fit.prototype, flagged
         else:
             result = self._explorer.judge(data, self._rate)

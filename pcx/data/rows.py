@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pcx.data.table import LayerNames, MemoryTable, Table, concatenated
+from pcx.data.table import LayerNames, MemoryTable, Table, concatenated, depth_column
 from pcx.errors import DataError, MismatchError
+
+INPUT_DEPTH, LAST_DEPTH = "(input)", "(last features)"  # the depths that are no module's output
 
 
 class Rows:
@@ -100,6 +102,51 @@ class Rows:
         """The input of the model's last dense layer, of shape (rows, features)."""
         return self._output("features")
 
+    @property
+    def is_outside(self) -> np.ndarray:
+        """Whether the model's best output is none of the data's classes, of shape (rows,)."""
+        return self.column("outside_output") >= 0
+
+    @property
+    def depth_names(self) -> list[str]:
+        """The depths at which the samples are summarised, from the earliest to the last."""
+        return self.table.depths
+
+    def depth(self, name: str) -> np.ndarray:
+        """Give the summaries at one depth: pooled activations, as signed square roots.
+
+        Parameters
+        ----------
+        name : str
+            One of `depth_names`.
+
+        Returns
+        -------
+        ndarray of shape (rows, values)
+        """
+        return self._read(depth_column(name))
+
+    def column(self, name: str) -> np.ndarray:
+        """Give one of a store's columns in the group `samples`, such as "log_odds".
+
+        Parameters
+        ----------
+        name : str
+
+        Returns
+        -------
+        ndarray of shape (rows, ...)
+        """
+        return self._read(f"samples/{name}")
+
+    def _read(self, column: str) -> np.ndarray:
+        if not self.table.has(column):
+            raise MismatchError(
+                f"These vectors lack {column}: they are of format version 1, or of inputs of "
+                "another size. Pass the data itself, or extract it again."
+            )
+        return self.table.read(column, self.positions)
+
     def head(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Give the dense layer that turns `features` into `logits`, for training rows.
 
@@ -135,4 +182,4 @@ def joined_rows(parts: Sequence[Rows]) -> Rows:
     if not tables:
         raise DataError("The data holds no samples. Check the path, the sampler and any filter.")
     columns = concatenated([table.columns for table in tables])
-    return Rows(MemoryTable(columns, tables[0].layers, tables[0].aliases))
+    return Rows(MemoryTable(columns, tables[0].layers, tables[0].depths))

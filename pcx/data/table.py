@@ -19,6 +19,11 @@ def layer_group(layer: str) -> str:
     return f"layers/{quote(layer, safe='@[]')}"
 
 
+def depth_column(depth: str) -> str:
+    """The column of the summaries at one depth."""
+    return f"depths/{quote(depth, safe='@[]() ')}"
+
+
 def is_sparse(column: str) -> bool:
     """Whether a column has only the rows whose target is not their prediction."""
     return column.rpartition("/")[2].startswith("predicted_")
@@ -46,6 +51,7 @@ class Table:
     """One row for each explained target. Subclasses say where the columns come from."""
 
     layers: list[str]
+    depths: list[str]  # from the earliest to the last
     aliases: dict[str, str]  # other names by which the layers were asked for
 
     def read(self, name: str, rows: Positions = None) -> np.ndarray:
@@ -265,8 +271,8 @@ class Table:
 class MemoryTable(Table):
     """The rows of a batch, or of some batches."""
 
-    def __init__(self, columns: Columns, layers: list[str], aliases: dict[str, str]) -> None:
-        self.columns, self.layers, self.aliases = columns, layers, aliases
+    def __init__(self, columns: Columns, layers: list[str], depths: list[str]) -> None:
+        self.columns, self.layers, self.depths, self.aliases = columns, layers, depths, {}
 
     def read(self, name: str, rows: Positions = None) -> np.ndarray:
         return np.array(self.columns[name][slice(None) if rows is None else rows])

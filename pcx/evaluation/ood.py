@@ -16,7 +16,7 @@ from pcx.evaluation.ood_results import MEAN, OODResults, Scores
 from pcx.extraction.filling import Extraction
 from pcx.interpretation import CODE
 from pcx.model.concept_model import ConceptModel
-from pcx.prototypes.scores.catalogue import BUILT_IN, score_of, title_of
+from pcx.prototypes.scores.catalogue import default_names, score_of, title_of
 from pcx.prototypes.scores.protocol import Score, checked_scores, fitted_copy
 
 
@@ -26,7 +26,7 @@ def ood_benchmark(
     test: Any,
     ood: Mapping[str, Any],
     *,
-    detectors: Any = tuple(BUILT_IN),
+    detectors: Any = None,
     layer: str | Sequence[str] | None = None,
     composite: str | Composite | None = None,
     classes: Classes = None,
@@ -49,7 +49,8 @@ def ood_benchmark(
         Foreign data sets by name.
     detectors : list, or dict by title
         Each is a name (built in, or of pytorch-ood), a pair of a pytorch-ood name and its
-        arguments, a `Score`, or a pytorch-ood object, which makes passes of its own.
+        arguments, a `Score`, or a pytorch-ood object, which makes passes of its own. By default
+        all built-in scores that suit the model.
     layer, composite, classes, device, precision, progress : optional
         As for `ConceptModel`. By default those of each model.
     cache : str or Path, optional
@@ -65,8 +66,8 @@ def ood_benchmark(
         raise DataError(f"ood must map at least one name, other than {MEAN!r}, to its data.")
     if not isinstance(models, Mapping):
         models = {_name_of(ConceptModel.of(models)): models}
-    detectors = _by_title(detectors)
-    if len(models) > 1 and any(map(_is_detector_object, detectors.values())):
+    detectors = None if detectors is None else _by_title(detectors)
+    if len(models) > 1 and any(map(_is_detector_object, (detectors or {}).values())):
         raise PCXError("A detector object belongs to one model. Benchmark the models one by one.")
     results = {}
     for name, given in models.items():
@@ -90,7 +91,7 @@ def _scores(
     model: ConceptModel,
     train: Any,
     sets: Mapping[str, Any],
-    detectors: Mapping[str, Any],
+    detectors: Mapping[str, Any] | None,
     folder: Path | None,
 ) -> dict[str, list[np.ndarray]]:
     """Each detector's scores for each of the sets."""
@@ -101,7 +102,7 @@ def _scores(
     training = Extraction(model, model.open_training(train), "label", keep_outputs=True)
     sources = [training.model.open(data) for data in sets.values()]
     are_indexed = all(isinstance(source, Indexed) for source in (training.source, *sources))
-    if not are_indexed and not all(map(_reads_rows, detectors.values())):
+    if not are_indexed and not all(map(_reads_rows, (detectors or {}).values())):
         raise DataError("CODE and detector objects read the data again, so it is no stream.")
     # It is a cache, so a pass for other weights or data is made again, not refused.
     training_rows = training.fill(path_of("train"), overwrite="if different").rows()
@@ -117,6 +118,8 @@ def _scores(
                 f"The benchmark compares samples, but the task does not give each of {title!r} "
                 "exactly one target. Compare the rows of run.predict with ood_metrics instead."
             )
+    if detectors is None:
+        detectors = _by_title(default_names(training_rows.head() is not None))
     scores = {}
     for title, detector in detectors.items():
         if _reads_rows(detector):

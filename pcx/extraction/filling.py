@@ -94,7 +94,9 @@ class Extraction:
                 self._check_resumed(writer, bool(overwrite))
             if not writer.samples and strict:
                 self._check_labels_early()
-            if self.earlier is not None and can_reuse_rows(self.earlier, fingerprint):
+            if self.earlier is not None and can_reuse_rows(
+                self.earlier, fingerprint, self.model.depths
+            ):
                 rows = updated_rows(self.rows, fingerprint, self.earlier, writer.samples, pool)
             else:
                 rows = self.rows.extracted(writer.samples, pool)
@@ -200,6 +202,7 @@ class Extraction:
             "class_names": self.extractor.classes.names,
             "folders": source.class_names if self.target == "label" else None,
             "columns": source.columns,
+            "depths": self.model.depths,
             "aliases": self._aliases,
             "probe": probe,
             "input_shape": shape,

@@ -41,9 +41,9 @@ def classes_after_growth(classes: Classes, earlier: RelevanceStore, source: Sour
     return earlier.classes.outputs
 
 
-def can_reuse_rows(earlier: RelevanceStore, fingerprint: Fingerprint) -> bool:
+def can_reuse_rows(earlier: RelevanceStore, fingerprint: Fingerprint, depths: list[str]) -> bool:
     """Whether the earlier store has one row for each sample, with the columns of a new one."""
-    has_columns = earlier.has(f"{layer_group(earlier.layers[0])}/norms")
+    has_columns = earlier.has("samples/lead") and earlier.depths == depths
     same_layers = earlier.layers == fingerprint["layers"]
     # Kept logits have a column for each class.
     same_outputs = earlier.fingerprint["outputs"] == fingerprint["outputs"] and (

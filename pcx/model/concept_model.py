@@ -27,6 +27,7 @@ from pcx.data.table import MemoryTable
 from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.model.cache import WeightCache
+from pcx.model.depths import Depths, choose_depths
 from pcx.model.extractor import Extractor, Target
 from pcx.model.invalid import finite_example, with_invalid_rows
 from pcx.model.keys import keys_of, with_shared_marked
@@ -140,6 +141,7 @@ class ConceptModel:
         # What training data has settled, and the store that the model must stay true to.
         self.class_map: ClassMap | None = None
         self.expectations: Expectations | None = None
+        self.depths: list[str] = []
         self.origin: Origin | None = None
         self._cache = WeightCache()
 
@@ -298,6 +300,7 @@ class ConceptModel:
             setattr(adapted, option, self._by_layer(getattr(self, option), layers))
         if self.class_map is None or (labelled and source.class_names):
             adapted.class_map = self._map_classes(source, engine.n_outputs, labelled)
+        adapted.depths = choose_depths(engine)
         adapted.expectations = Expectations.of(source, engine.network.input_axis)
         if self.layers is None:
             logger.info("Chose the default layer: %s.", ", ".join(adapted.layers))
@@ -331,7 +334,7 @@ class ConceptModel:
         if not labelled:
             work = partial(with_invalid_rows, work)
         for _, columns in model.run(source, work, "Explaining", extractor.engine.device):
-            yield Rows(MemoryTable(columns, names, {}))
+            yield Rows(MemoryTable(columns, names, model.depths))
 
     def run(
         self,
@@ -473,7 +476,8 @@ class ConceptModel:
         assert self.class_map is not None
         engine = self.engine(example)
         task = task_of(self.task)
-        return Extractor(engine, self.find_layers(engine), self.class_map, task, **keep)
+        depths = self._cache.get((engine, *self.depths), partial(Depths, engine, self.depths))
+        return Extractor(engine, self.find_layers(engine), self.class_map, task, depths, **keep)
 
     @contextmanager
     def propagation(self, inputs: Inputs, layers: Sequence[str]) -> Iterator[Propagation]:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import Batch
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import ClassMap
 from pcx.data.labels import CONTRADICTED, NO_LABEL, label_tensor
-from pcx.data.table import Columns, layer_group
+from pcx.data.table import Columns, depth_column, layer_group
 from pcx.errors import DataError
+from pcx.model.certainty import certainty_of_logits, certainty_of_scores
+from pcx.model.depths import Depths, input_statistics
 from pcx.model.invalid import require_finite
 from pcx.model.targets import backward_passes, checked_targets
 from pcx.model.tasks import Classification, Targets, Task
@@ -31,13 +33,15 @@ class Extractor:
     layers: list[Layer]
     classes: ClassMap
     task: Task
+    depths: Depths
     keep_outputs: bool = False  # all logits and the last features
     keep_peaks: bool = False  # each concept's strongest position, for crops
 
     def columns(self, batch: Batch, target: Target) -> Columns:
         """The rows of a batch. With `target` "label", a misclassified row is explained twice."""
         with own_torch_state(self.engine.device):
-            trace = self.engine.forward(batch.inputs, self.layers)
+            taps = self.depths.taps(batch.inputs)
+            trace = self.engine.forward(batch.inputs, self.layers, taps=taps)
             require_finite(batch.indices, trace.logits.detach().sum(1))
             logits, found = self._targets(trace, self._task_labels(batch, target))
             labels, explained, score = _explained_classes(found)
@@ -54,6 +58,8 @@ class Extractor:
             by_sample = self._activations(trace)
             if self.keep_outputs:
                 by_sample |= self._outputs(trace, by_sample)
+            by_sample |= self._summaries(batch, trace)
+            values |= self._certainty(logits.detach(), found)
         values |= {name: column[found.sample] for name, column in by_sample.items()}
         values["samples/prediction"] = found.label
         values["samples/target"] = explained
@@ -128,6 +134,26 @@ class Extractor:
             if self.keep_peaks:
                 columns[f"{group}/activation_peaks"] = _peaks(maps)
         return columns
+
+    def _summaries(self, batch: Batch, trace: Trace) -> dict[str, Tensor]:
+        depths = self.depths.read(batch.inputs, trace)
+        is_integer = not main_input(batch.inputs).is_floating_point()
+        are_tokens = is_integer and self.engine.network.integer_scale is None
+        statistics = input_statistics(batch.inputs, are_tokens).to(self.engine.device)
+        columns = {depth_column(name): values for name, values in depths.items()}
+        return columns | {"samples/statistics": statistics}
+
+    def _certainty(self, logits: Tensor, found: Targets) -> dict[str, Tensor]:
+        of_classes = logits[:, self.classes.output_array]
+        if isinstance(self.task, Classification):
+            measures = certainty_of_logits(of_classes)
+        else:
+            measures = certainty_of_scores(found.score.detach())
+        best, output = logits.max(1)
+        measures["outside_output"] = torch.where(best > of_classes.amax(1), output, -1)[
+            found.sample
+        ]
+        return {f"samples/{name}": values for name, values in measures.items()}
 
     def _outputs(self, trace: Trace, activations: dict[str, Tensor]) -> dict[str, Tensor]:
         features = activations[f"{layer_group(self.layers[-1].name)}/activations"]

@@ -30,13 +30,13 @@ def require_finite(indices: np.ndarray, values: Tensor) -> None:
 
 def finite_example(inputs: Inputs) -> Inputs:
     """Inputs on which a model can be checked, even if they are invalid themselves."""
+    return map_tensors(inputs, _tamed)
 
-    def tamed(x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return x
-        return torch.where(x.abs() <= _LARGEST_EXAMPLE_VALUE, x, 0)
 
-    return map_tensors(inputs, tamed)
+def _tamed(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    return torch.where(x.isfinite() & (x.abs() <= _LARGEST_EXAMPLE_VALUE), x, 0)
 
 
 def with_invalid_rows(explain: Callable[[Batch], Columns], batch: Batch) -> Columns:
@@ -46,7 +46,7 @@ def with_invalid_rows(explain: Callable[[Batch], Columns], batch: Batch) -> Colu
     except NotFiniteError:
         pass
     except ModelError:  # NaN can also hide what a model does, such as a final softmax
-        if _is_finite(batch.inputs):
+        if _is_tame(batch.inputs):
             raise
     count = len(batch.indices)
     if count > 1:
@@ -57,9 +57,9 @@ def with_invalid_rows(explain: Callable[[Batch], Columns], batch: Batch) -> Colu
     return row | {"samples/index": batch.indices}
 
 
-def _is_finite(inputs: Inputs) -> bool:
+def _is_tame(inputs: Inputs) -> bool:
     values = [inputs] if isinstance(inputs, Tensor) else inputs.values()
-    return all(x.isfinite().all() for x in values if isinstance(x, Tensor))
+    return all(torch.equal(x, _tamed(x)) for x in values if isinstance(x, Tensor))
 
 
 def _missing(name: str, like: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ def model_of_store(model: Any, store: RelevanceStore, **settings: Any) -> Concep
     bound.basis, bound.concept = None, definitions
     bound.classes, bound.class_map = store.classes.as_option, store.classes
     bound.expectations = _expectations(store)
-    bound.origin = Origin.of(store)
+    bound.origin, bound.depths = Origin.of(store), store.depths
     if settings.get("classes") is not None:
         _require_same_outputs(settings["classes"], store)
     if isinstance(bound.model, nn.Module):

@@ -17,7 +17,7 @@ from pcx.relevance.bases import relevance_of
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.keys import require_read, shared_keys
 from pcx.relevance.layers import Layer, Layers
-from pcx.relevance.network import Network, Trace
+from pcx.relevance.network import Network, Taps, Trace
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import MODEL_FAULTS, parts_of
@@ -173,12 +173,18 @@ class Engine:
             )
         return layers
 
-    def forward(self, inputs: Inputs, layers: Sequence[Layer], to_input: bool = False) -> Trace:
+    def forward(
+        self,
+        inputs: Inputs,
+        layers: Sequence[Layer],
+        to_input: bool = False,
+        taps: Taps | None = None,
+    ) -> Trace:
         """Call this, and use its result, inside `own_torch_state`."""
         dtype = None if to_input else self.dtype
         try:
             trace = self.network.forward(
-                inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype
+                inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype, taps=taps
             )
         except MODEL_FAULTS as error:
             if isinstance(error, PCXError) or is_out_of_memory(error):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,6 +38,9 @@ class Site(NamedTuple):
     part: int | str = 0
 
 
+Taps = Mapping[Site, Callable[[Tensor], Tensor]]
+
+
 class SiteInfo(NamedTuple):
     """What a survey notes of a site."""
 
@@ -54,6 +57,7 @@ class Trace:
     logits: Tensor = field(init=False)
     source: Tensor = field(init=False)  # the input, or for tokens their embeddings
     recorded: dict[Site, Tensor] = field(default_factory=dict)
+    tapped: dict[Site, Tensor] = field(default_factory=dict)
     calls: Counter[str] = field(default_factory=Counter)
     site_info: dict[Site, SiteInfo] = field(default_factory=dict)  # only in a survey
     axes: AxisTracer = field(default_factory=AxisTracer)  # likewise
@@ -109,17 +113,19 @@ class Network:
         to_input: bool = False,
         dtype: torch.dtype | None = None,
         intervention: Any = None,
+        taps: Taps | None = None,
     ) -> Trace:
         """Run the model and record `sites`; None surveys them all.
 
         Gradients start at the earliest recorded site unless `to_input` is set; everything below
         runs as plain inference. `dtype` is a lower precision to compute in. An `intervention`
-        is a context around the pass, whose `edit` replaces the recorded tensor.
+        is a context around the pass, whose `edit` replaces the recorded tensor. `taps` summarise
+        other sites on the way, with no gradient.
         """
         wanted = None if sites is None else set(sites)
         while True:
             try:
-                return self._forward(inputs, wanted, to_input, dtype, intervention)
+                return self._forward(inputs, wanted, to_input, dtype, intervention, taps or {})
             except FoldsChanged:
                 self.kernels.clear()
 
@@ -130,6 +136,7 @@ class Network:
         to_input: bool,
         dtype: torch.dtype | None,
         intervention: Any,
+        taps: Taps,
     ) -> Trace:
         once = sites is None or not (sites or to_input)  # a survey or a probe
         kernels = None if once else self.kernels
@@ -139,13 +146,13 @@ class Network:
             mode.axes = trace.axes
         inputs, trace.source = self._with_roles(inputs, to_input, sites is None)
         samples = len(trace.source)
-        recorder = _Recorder(self, trace, mode, sites, intervention, samples)
+        recorder = _Recorder(self, trace, mode, sites, intervention, taps, samples)
         with ExitStack() as stack:
             stack.callback(mode.saved.release)
             if self.rules.watches_modules:
                 self._attach_rules(stack, mode)
             names = self.modules.keys() - {""} if sites is None else {site.module for site in sites}
-            for name in names:
+            for name in names | {site.module for site in taps}:
                 recorder.attach(stack, name)
             lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
             with lowered, mode.saved.hooks(), mode, intervention or nullcontext():
@@ -240,6 +247,7 @@ class _Recorder:
     mode: Interpreter
     sites: set[Site] | None
     intervention: Any
+    taps: Taps
     samples: int
     _first_sites: dict[Any, Site] = field(default_factory=dict)
 
@@ -266,6 +274,10 @@ class _Recorder:
         with self.mode.pause():
             for part, tensor in module_parts(output).items():
                 site, is_alias = Site(name, call, part), any(tensor is each for each in args)
+                if site in self.taps:
+                    arrangement = self.network.arrangements.get(site, AS_RETURNED)
+                    arranged = arrangement.apply(tensor.detach(), self.samples)
+                    self.trace.tapped[site] = self.taps[site](arranged)
                 if self._wants(site, tensor) and (self.network.may_split_aliases or not is_alias):
                     output = with_part(output, part, self._keep(site, tensor))
         return output

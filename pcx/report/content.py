@@ -20,6 +20,7 @@ class Content:
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.training = explorer, explorer.training
         self.store, self.fit = explorer.store, explorer.fit
+        self._p_values = self.fit.training_p_values()
         self.has_pictures = self.training.has_pictures
 
     def finding(self, finding: Any) -> dict[str, Any]:
@@ -48,7 +49,7 @@ class Content:
         strangest = predicted[
             np.argsort(-self.fit.outlier_score[predicted], kind="stable")[:_SAMPLES]
         ]
-        p_values = self.fit.calibration.p_values(self.fit.outlier_score[strangest])
+        p_values = self._p_values[strangest]
         limit = np.abs(members.means[:, concepts]).max() or 1
         return {
             "name": members.name,

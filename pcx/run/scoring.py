@@ -31,11 +31,15 @@ class ChosenScore:
         self._expected = self(self._checked_rows())
         return held_out_scores(score, training, groups, seed)
 
-    def __call__(self, rows: Rows) -> np.ndarray:
+    @property
+    def fitted(self) -> Score:
         if self._fitted is None:
             self._fitted = self._fitted_again()
+        return self._fitted
+
+    def __call__(self, rows: Rows) -> np.ndarray:
         scores, is_valid = np.full(len(rows), UNSCORED), rows.prediction >= 0
-        scores[is_valid] = checked_scores(self._fitted, rows[is_valid])
+        scores[is_valid] = checked_scores(self.fitted, rows[is_valid])
         return scores
 
     def _checked_rows(self) -> Rows:
@@ -52,8 +56,8 @@ class ChosenScore:
         tolerance = 1e-3 * np.median(np.abs(self._expected))
         if not np.allclose(found, self._expected, rtol=1e-3, atol=tolerance):
             raise MismatchError(
-                f"The run was calibrated for {self.title}, but {title_of(self.given)} gives its "
-                "training rows other scores. Pass the same score, with the same settings and "
+                f"The run was calibrated for {self.title}, but the score given now rates its "
+                "training rows otherwise. Pass the same score, with the same settings and "
                 "seed, or fit again: PCX(model, score=...).fit(run.store_)."
             )
         return fitted

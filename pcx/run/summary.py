@@ -13,7 +13,7 @@ from pcx.prototypes.selection import by_label
 from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
-_CALIBRATIONS = {
+_CALIBRATIONS = {  # the last two occur in format version 1 only
     "held-out": "held-out samples",
     "cross-fitted": "cross-fitted training samples",
     "cross-fitted, shifted": "cross-fitted training samples, shifted towards their changed views",
@@ -71,6 +71,11 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
         f"False-alarm rate {100 * rate:g}%, from {len(calibration.scores):,} "
         f"{_CALIBRATIONS[calibration.kind]}",
     ]
+    if fit.score is None and not fit.is_held_out and fit.tests.trust[0] < 0.5:
+        lines.append(
+            "The network may have memorised its samples, so their relevance counts little. "
+            "Calibrate on new data for sharper verdicts."
+        )
     if fit.score is not None:
         lines.append(f"Verdicts by the score {fit.score.title}")
     if not calibration.can_flag(rate):

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from pcx.data.labels import NO_LABEL
 from pcx.data.rows import Rows
@@ -31,36 +32,37 @@ def judge(
             f"false-alarm rate of {false_alarm_rate}. Calibrate on more, or raise the rate.",
             stacklevel=3,
         )
-    labels, vectors = rows.prediction, rows.relevance
-    match = fit.prototypes.match(labels, vectors)
+    labels, vectors, found = rows.prediction, rows.relevance, fit.assess(rows)
     if fit.score is None:
-        scores = fit.prototypes.scores_at(labels, match.distance, rows.evidence)
-        reasons = np.where(
-            match.prototype == NO_PROTOTYPE,
-            "the predicted class has no prototypes",
-            "unlike the prototypes of its class",
-        )
+        reasons = fit.tests.reasons(found.tests, fit.is_held_out)
+        has_prototypes = found.match.prototype != NO_PROTOTYPE
+        reasons = np.where(has_prototypes, reasons, "the predicted class has no prototypes")
     else:
-        scores = fit.score(rows)
         reasons = np.full(len(rows), f"strange by the score {fit.score.title}")
-    is_valid = labels != NO_LABEL
-    reasons = np.where(is_valid, reasons, "the input gives NaN or infinite values")
-    p_values = fit.calibration.p_values(scores)
+    reasons = np.where(labels != NO_LABEL, reasons, "the input gives NaN or infinite values")
+    p_values = fit.calibration.p_values(found.scores)
     is_outlier = p_values <= false_alarm_rate
-    prototype_names, marks = fit.notes.of_samples(labels, match.prototype)
+    prototype_names, marks = fit.notes.of_samples(labels, found.match.prototype)
+    unknown = np.full(len(rows), np.nan)
+    has_certainty = rows.table.has("samples/log_odds")  # a store of format version 1 has not
     return Prediction(
         index=rows.index,
-        file=np.full(len(scores), None) if files is None else files,
+        file=np.full(len(rows), None) if files is None else files,
         label=labels,
         class_name=np.array([names[label] if label >= 0 else "" for label in labels], object),
-        prototype=match.prototype,
+        confidence=expit(rows.column("log_odds").astype(float)) if has_certainty else unknown,
+        p_error=fit.error_model(rows, found.scores) if has_certainty else unknown,
+        outside_output=rows.column("outside_output") if has_certainty else np.full(len(rows), -1),
+        prototype=found.match.prototype,
         prototype_name=prototype_names,
         mark=marks,
-        log_likelihood=match.log_likelihood,
-        outlier_score=scores,
+        log_likelihood=found.match.log_likelihood,
+        outlier_score=found.scores,
         p_value=p_values,
         is_outlier=is_outlier,
         reason=np.where(is_outlier, reasons, "").astype(object),
         relevance=vectors,
+        tests=found.tests,
+        test_names=tuple(fit.tests.names),
         calibration=fit.calibration.kind,
     )

@@ -30,6 +30,7 @@ class Description(TypedDict):
     class_names: list[str]
     folders: NotRequired[list[str] | None]
     columns: NotRequired[list[str] | None]  # of a DataFrame
+    depths: NotRequired[list[str]]
     aliases: dict[str, str]
     probe: Any  # made-up inputs with their logits, as `relevance.probe` gives them
     input_shape: list[int]

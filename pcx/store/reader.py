@@ -51,6 +51,7 @@ class RelevanceStore(Table):
             self.fingerprint: Fingerprint = json.loads(file.attrs["fingerprint"])
             self.description: Description = json.loads(file.attrs["description"])
             self.layers, self.aliases = self.fingerprint["layers"], self.description["aliases"]
+            self.depths = self.description.get("depths", [])
             self._length = len(checked(file["samples/index"]))
             self._widths = {
                 layer: checked(file[f"{layer_group(layer)}/vectors"]).shape[1]

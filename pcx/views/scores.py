@@ -35,6 +35,18 @@ def plot_roc(
     return ax
 
 
+def plot_risk_coverage(table: pd.DataFrame, ax: Axes | None) -> Axes:
+    """Draw the error rate of the accepted predictions against their share."""
+    ax = style.axes_or_new(ax, (5.2, 3.6))
+    coverage, risk, bound = (100 * table[name] for name in ("coverage", "risk", "risk_at_most"))
+    ax.fill_between(coverage, risk, bound, alpha=0.2, linewidth=0, label="up to its 95 % bound")
+    ax.plot(coverage, risk, label="measured")
+    ax.set(xlim=(0, 100), ylim=(0, 1.3 * bound.iloc[-1]), ylabel="Wrong among the accepted (%)")
+    ax.set_xlabel("Predictions accepted, lowest p_error first (%)")
+    ax.legend(frameon=False, loc="upper center")
+    return ax
+
+
 def plot_histograms(
     title: str, inside: np.ndarray, sets: Mapping[str, np.ndarray], ax: Axes | None
 ) -> Axes:

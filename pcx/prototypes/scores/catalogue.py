@@ -8,18 +8,22 @@ from sklearn.base import DensityMixin, OutlierMixin
 
 from pcx.errors import PCXError
 from pcx.prototypes.scores import baselines, relevance
+from pcx.prototypes.scores.combined import CombinedScore
 from pcx.prototypes.scores.external import ExternalScore
 from pcx.prototypes.scores.protocol import Score
 
 DEFAULT = "pcx"
 BUILT_IN: dict[str, Callable[[], Score]] = {
-    DEFAULT: relevance.PrototypeScore,
+    DEFAULT: CombinedScore,
     "PCX-E": partial(relevance.PublishedScore, relevance.euclidean_distance),
     "PCX-MD": partial(relevance.PublishedScore, relevance.mahalanobis_distance),
     "PCX-GMM": partial(relevance.PublishedScore, relevance.negative_log_likelihood),
     "MSP": baselines.MaxSoftmax,
     "Energy": baselines.Energy,
     "Mahalanobis": baselines.Mahalanobis,
+    "Mahalanobis++": partial(baselines.Mahalanobis, normalised=True),
+    "RMDS++": partial(baselines.Mahalanobis, normalised=True, relative=True),
+    "SCALE": baselines.Scale,
 }
 
 
@@ -42,6 +46,11 @@ def score_of(given: Any) -> Score:
             "class, pass an instance."
         )
     return given
+
+
+def default_names(has_dense_head: bool) -> list[str]:
+    """The built-in scores that suit a model."""
+    return [name for name in BUILT_IN if has_dense_head or name != "SCALE"]
 
 
 def is_default(given: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Scores of concept vectors: pcx's own, and the three published ones."""
+"""Scores of concept vectors: the rows that prototypes are fitted on, and the published scores."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,6 @@ import numpy as np
 from sklearn.metrics.pairwise import euclidean_distances
 
 from pcx.data.rows import Rows
-from pcx.prototypes.class_prototypes import ClassPrototypes
 from pcx.prototypes.fitting import TrainingSet
 from pcx.prototypes.matching import by_class
 from pcx.prototypes.mixture import PrototypeMixture
@@ -23,17 +22,6 @@ def training_set(rows: Rows, n_classes: int, groups: np.ndarray | None = None) -
         groups=rows.index if groups is None else groups,
         classes=np.arange(n_classes),
     )
-
-
-class PrototypeScore:
-    """The distance to the nearest prototype of the predicted class, less the evidence for it."""
-
-    def fit(self, rows: Rows) -> None:
-        training = training_set(rows, int(rows.prediction.max()) + 1)
-        self.prototypes = ClassPrototypes().fit_by_class(training)
-
-    def score(self, rows: Rows) -> np.ndarray:
-        return -self.prototypes.score_samples(rows.relevance, rows.prediction, rows.evidence)
 
 
 class PublishedScore:

@@ -1,0 +1,172 @@
+"""Summaries of each sample at a few depths of the network, taken during the one forward pass.
+
+They ignore the class, so a network that has memorised its labels does not distort them.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pcx.data.batches import Inputs, is_mask, main_input
+from pcx.data.rows import INPUT_DEPTH, LAST_DEPTH
+from pcx.errors import MismatchError
+from pcx.relevance.engine import Engine
+from pcx.relevance.layers import Layer
+from pcx.relevance.network import Site, Trace
+
+_SHARES_OF_DEPTH = (0.2, 0.5, 0.75)
+_MOST_VALUES, _WIDTH, _INPUT_WIDTH = 4096, 512, 256  # read from a layer, and kept of it
+_SMALL_MODEL = 8  # layers with weights
+
+
+def choose_depths(engine: Engine) -> list[str]:
+    """The names of the depths to summarise, from the earliest to the last."""
+    info = engine.layers.site_info
+    hidden = [x for x in engine.layers.hidden() if not info[x.site].role.layout.is_raw]
+    on_main_path = [layer for layer in hidden if not layer.bypassed] or hidden
+    # Of the modules between two layers with weights, the last has the finished activations.
+    by_depth = {info[layer.site].layers_before: layer for layer in on_main_path}
+    deepest = max(by_depth, default=0)
+    earlier = [depth for depth in by_depth if depth < deepest]
+    chosen = {
+        min(earlier, key=lambda depth: abs(depth - share * deepest))
+        for share in _SHARES_OF_DEPTH
+        if earlier
+    }
+    names = [by_depth[depth].name for depth in sorted(chosen)]
+    x = main_input(engine.pair)
+    if x.is_floating_point() and x[0].numel() <= _MOST_VALUES and deepest < _SMALL_MODEL:
+        names.insert(0, INPUT_DEPTH)
+    if engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES:
+        return [*names, LAST_DEPTH]
+    return [*names, by_depth[deepest].name] if by_depth else names
+
+
+class Depths:
+    """Reads the named depths from the passes of one engine."""
+
+    def __init__(self, engine: Engine, names: Sequence[str]) -> None:
+        self._engine, self._names = engine, names
+        layers = {layer.name: layer for layer in engine.layers.usable()}
+        if unknown := set(names) - {INPUT_DEPTH, LAST_DEPTH} - layers.keys():
+            raise MismatchError(
+                f"The run was fitted with the layer {unknown.pop()!r}, which this model does not "
+                "run on these inputs. Pass the model and the kind of input that it was fitted with."
+            )
+        self._layers = {name: layers[name] for name in names if name in layers}
+
+    def taps(self, inputs: Inputs) -> dict[Site, Callable[[Tensor], Tensor]]:
+        """For each layer, the function that summarises its output in a pass over `inputs`."""
+        tokens = _real_tokens(inputs)
+        return {layer.site: partial(_pooled, layer, tokens) for layer in self._layers.values()}
+
+    def read(self, inputs: Inputs, trace: Trace) -> dict[str, Tensor]:
+        """Each depth's summary, of shape `(samples, values)`."""
+        samples, found = len(trace.logits), {}
+        for name in self._names:
+            if name == INPUT_DEPTH:
+                found[name] = _projected_input(main_input(inputs).to(trace.logits.device))
+                continue
+            if name == LAST_DEPTH:
+                values, width = _last_features(trace), self._last_width()
+            else:
+                layer = self._layers[name]
+                values, width = trace.tapped.get(layer.site), _pooled_width(layer)
+            if values is None or values.shape != (samples, width):  # control flow went around it
+                values = trace.logits.new_zeros(samples, width)
+            values = values.detach().float()[:, :_MOST_VALUES]
+            tamed = values.sign() * values.abs().sqrt()  # a few large values must not decide all
+            found[name] = tamed if width <= _WIDTH else _projected(tamed, _WIDTH)
+        return found
+
+    def _last_width(self) -> int:
+        assert self._engine.last_dense is not None
+        return self._engine.last_dense[0].shape[1]
+
+
+def input_statistics(inputs: Inputs, are_tokens: bool) -> Tensor:
+    """Each sample's mean, and the logarithms of its spread and roughness, as `(samples, 3)`.
+
+    Of tokens, only the spread counts: it is the share of them that are different.
+    """
+    x = main_input(inputs).detach()
+    if are_tokens:
+        return _token_statistics(x.reshape(len(x), -1), _real_tokens(inputs))
+    x = x.float().reshape(len(x), -1, x.shape[-1] if x.ndim > 1 else 1)
+    if x[0].numel() > 4 * _MOST_VALUES:  # some rows tell as much as all
+        x = x[:, :: math.ceil(x[0].numel() / (4 * _MOST_VALUES))]
+    spread, mean = torch.std_mean(x, (1, 2), correction=0)
+    steps = x.diff(dim=2).abs().mean((1, 2)).nan_to_num(0.0)
+    spread, steps = spread.clamp_min(1e-20), steps.clamp_min(1e-30)
+    return torch.stack([mean, spread.log(), (steps / spread).log()], 1).nan_to_num(0.0)
+
+
+def _token_statistics(tokens: Tensor, real: Tensor | None) -> Tensor:
+    if real is None or real.shape != tokens.shape:
+        real = torch.ones_like(tokens, dtype=torch.bool)
+    ordered = tokens.long().masked_fill(~real, -1).sort(1).values
+    different = (ordered.diff(dim=1) != 0).sum(1) + real.all(1)
+    spread = (different / real.sum(1)).log()
+    return functional.pad(spread[:, None], (1, 1))
+
+
+def _real_tokens(inputs: Inputs) -> Tensor | None:
+    """A mask of the positions that are no padding. How much a batch is padded must not matter."""
+    x = main_input(inputs)
+    real = x != 0 if x.ndim == 2 and not x.is_floating_point() else None
+    if isinstance(inputs, Mapping):
+        for key, value in inputs.items():
+            is_tensor = isinstance(value, Tensor) and value.shape == x.shape[:2]
+            if is_tensor and is_mask(key, value):
+                # A padding mask is true at the padding, and an attention mask everywhere else.
+                real = value == 0 if "pad" in str(key).lower() else value != 0
+                break
+    return None if real is None else real | ~real.any(1, keepdim=True)
+
+
+def _cells(layer: Layer) -> int:
+    """A narrow image map keeps its four quarters."""
+    return 4 if len(layer.shape) == 4 and 4 * layer.concepts <= _WIDTH else 1
+
+
+def _pooled_width(layer: Layer) -> int:
+    return layer.concepts * _cells(layer)
+
+
+def _pooled(layer: Layer, real: Tensor | None, output: Tensor) -> Tensor:
+    values = layer.concepts_first(output)
+    if _cells(layer) == 4:
+        return functional.adaptive_avg_pool2d(values, 2).flatten(1)
+    if values.ndim == 3 and real is not None and real.shape[1] == values.shape[2]:
+        weights = real.to(values)[:, None]
+        return (values * weights).sum(2) / weights.sum(2)
+    return values.mean(tuple(range(2, values.ndim))) if values.ndim > 2 else values.clone()
+
+
+def _last_features(trace: Trace) -> Tensor | None:
+    return None if trace.last_dense is None else trace.last_dense[0]
+
+
+def _projected_input(x: Tensor) -> Tensor:
+    """Fewer values than the input has, so that a store does not hold the samples themselves."""
+    flat = x.detach().float().reshape(len(x), -1)[:, :_MOST_VALUES].nan_to_num(0.0, 0.0, 0.0)
+    width = min(_INPUT_WIDTH, max(1, 3 * flat.shape[1] // 4))
+    return functional.pad(_projected(flat, width), (0, _INPUT_WIDTH - width))
+
+
+def _projected(values: Tensor, width: int) -> Tensor:
+    """A random projection, which keeps distances nearly as they are."""
+    return values @ _random_signs(values.device)[: values.shape[1], :width] / math.sqrt(width)
+
+
+@cache
+def _random_signs(device: torch.device) -> Tensor:
+    # Stored summaries rest on these numbers. NumPy promises never to change this generator.
+    bits = np.random.RandomState(0).randint(2, size=(_MOST_VALUES, _WIDTH), dtype=np.int8)
+    with torch.inference_mode(False):
+        return torch.from_numpy(2 * bits - 1).to(device, torch.float32)
