@@ -10,7 +10,6 @@ from scipy.special import expit, log_expit
 from pcx.data.rows import Rows
 from pcx.prototypes.calibration import UNSCORED
 
-_HIDDEN_ERROR = 0.03  # that a network which has memorised its samples is taken to make on them
 _TEMPERATURES = (1e-3, 1e3)
 _PRIOR_STRENGTH = 20.0  # a standardised weight strays from its prior by about 0.2
 # An input at the 95th percentile of the outlier score is foreign with log-odds of -3, and these
@@ -34,14 +33,22 @@ class ErrorModel:
         return cls(np.array([0, -1 / temperature, 0, 0, 0, 0]), float(median), float(threshold))
 
     @classmethod
-    def fitted(cls, rows: Rows, scores: np.ndarray, is_wrong: np.ndarray, trust: float) -> Self:
+    def fitted(
+        cls,
+        rows: Rows,
+        scores: np.ndarray,
+        is_wrong: np.ndarray,
+        trust: float = 1.0,
+        hidden_error: float = 0.0,
+    ) -> Self:
         """Fit on rows whose errors are those of new samples as far as `trust` says.
 
-        `is_wrong` is 1, 0 or, without a label, NaN.
+        `is_wrong` is 1, 0 or, without a label, NaN. `hidden_error` is the rate of errors that
+        the network would make on these rows, had it not memorised them.
         """
         log_odds = rows.column("log_odds").astype(np.float64)
         known = np.where(np.isnan(is_wrong), expit(-log_odds), is_wrong)
-        error_rate = known.mean() + (1 - trust) * _HIDDEN_ERROR + 0.5 / len(rows)
+        error_rate = known.mean() + hidden_error + 0.5 / len(rows)
         prior = cls.from_softmax(scores, _temperature(log_odds, error_rate))
         features = prior._features(rows, scores)
         expected = expit(features @ prior.weights)

@@ -95,7 +95,8 @@ class Fit:
         _warn_if_uncalibrated(store, tests, score)
         error_model = ErrorModel.from_softmax(scores)
         if store.has("samples/log_odds"):
-            error_model = ErrorModel.fitted(rows, scores, errors_of(rows), tests.trust[0])
+            trust, hidden = tests.trust[0], tests.hidden_error
+            error_model = ErrorModel.fitted(rows, scores, errors_of(rows), trust, hidden)
         return cls(
             layers,
             tests,
@@ -151,7 +152,7 @@ class Fit:
         self.error_model, self.risk_coverage = self.error_model.rescaled(found.scores), None
         if is_labelled and rows.table.has("samples/log_odds"):
             known = ~np.isnan(is_wrong)
-            fitted = ErrorModel.fitted(rows[known], found.scores[known], is_wrong[known], 1.0)
+            fitted = ErrorModel.fitted(rows[known], found.scores[known], is_wrong[known])
             self.error_model = fitted
             self.risk_coverage = risk_coverage(fitted(rows, found.scores), is_wrong)
         logger.info("Calibrated on %d held-out rows.", len(rows))

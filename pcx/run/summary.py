@@ -73,8 +73,8 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
     ]
     if fit.score is None and not fit.is_held_out and fit.tests.trust[0] < 0.5:
         lines.append(
-            "The network may have memorised its samples, so their relevance counts little. "
-            "Calibrate on new data for sharper verdicts."
+            "The network may have memorised its samples, so relevance counts little in "
+            "verdicts. For a guaranteed rate and a better p_error, calibrate on new data."
         )
     if fit.score is not None:
         lines.append(f"Verdicts by the score {fit.score.title}")

@@ -1,6 +1,7 @@
 """The default score: tests at several depths and of the relevance, as one number."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from pcx.prototypes.calibration import UNSCORED
 from pcx.prototypes.class_prototypes import ClassPrototypes
 from pcx.prototypes.crossfit import folds_of
 from pcx.prototypes.duplicates import dependent_rows
-from pcx.prototypes.scores.memorisation import trust_in_features, trust_in_predictions
+from pcx.prototypes.scores.memorisation import hidden_error, trust_in_features, trust_in_predictions
 from pcx.prototypes.scores.neighbours import Neighbours, cross_fitted_neighbours
 from pcx.prototypes.scores.relevance import training_set
 
@@ -42,6 +43,7 @@ class CombinedScore:
     spread: np.ndarray
     trust: np.ndarray  # of the relevance, then of each depth
     covariance: np.ndarray  # of those tests
+    hidden_error: float  # known only to the object that was fitted
 
     def __init__(self, prototypes: ClassPrototypes | None = None) -> None:
         self.prototypes = prototypes or ClassPrototypes()
@@ -60,27 +62,22 @@ class CombinedScore:
 
     def fit_tests(self, rows: Rows, groups: np.ndarray) -> np.ndarray:
         """With prototypes that are fitted: fit the other tests, and give all of them for `rows`."""
-        seed, trust = self.prototypes.random_state or 0, 1.0
+        seed = self.prototypes.random_state or 0
         fold = folds_of(groups, _FOLDS, seed)
         names = rows.depth_names if fold.max() > 0 else []
-        if names:
-            trust = trust_in_predictions(rows.column("lead"))
-        self.depths, trusts, columns = {}, [trust], [self.prototypes.held_out_scores_]
+        self.depths, columns, disagreements = {}, [self.prototypes.held_out_scores_], []
         for name in names:
-            self.depths[name], held_out = cross_fitted_neighbours(
-                lambda some, name=name: _points(rows[some], name),  # type: ignore[misc]
-                fold,
-                seed,
-            )
+            read = partial(_points_at, rows, name)
+            self.depths[name], held_out = cross_fitted_neighbours(read, fold, seed)
             columns.append(held_out.log_distance)
-            is_early = name in names[: 2 if names[0] == INPUT_DEPTH else 1] and name != LAST_DEPTH
-            feature_trust = trust_in_features(rows.prediction, held_out.neighbour)
-            trusts.append(1.0 if is_early or name == names[0] else max(trust, feature_trust))
-        self.trust = np.array(trusts)
+            disagreements.append(
+                float(np.mean(rows.prediction != rows.prediction[held_out.neighbour]))
+            )
+        self._fit_trust(rows, disagreements)
         raw = np.column_stack([*columns, rows.column("statistics")] if names else columns)
         self._fit_scale(raw)
         tests = self._standardised(raw)
-        averaged = np.nan_to_num(tests[:, : len(trusts)] * (tests[:, :1] < UNSCORED))
+        averaged = np.nan_to_num(tests[:, : len(self.trust)] * (tests[:, :1] < UNSCORED))
         self.covariance = averaged.T @ averaged / len(averaged)
         return tests
 
@@ -128,6 +125,19 @@ class CombinedScore:
         one_sided = trust * tests[:, : len(trust)] - (_HANDICAP + trust[0])
         return np.column_stack([one_sided, np.abs(tests[:, len(trust) :]) - _STATISTICS_HANDICAP])
 
+    def _fit_trust(self, rows: Rows, disagreements: list[float]) -> None:
+        if not self.depths:
+            self.trust, self.hidden_error = np.ones(1), 0.0
+            return
+        trust, names = trust_in_predictions(rows.column("lead")), list(self.depths)
+        by_depth = [max(trust, trust_in_features(share)) for share in disagreements]
+        # The input and the first hidden depth lie too far from the labels to be distorted.
+        by_depth[0] = 1.0
+        if names[0] == INPUT_DEPTH and len(names) > 2:
+            by_depth[1] = 1.0
+        self.trust = np.array([trust, *by_depth])
+        self.hidden_error = hidden_error(trust, disagreements[0])
+
     def _fit_scale(self, raw: np.ndarray) -> None:
         if not self.depths:
             self.centre, self.spread = np.zeros(1), np.ones(1)
@@ -173,6 +183,10 @@ def _points(rows: Rows, depth: str) -> np.ndarray:
     if depth == INPUT_DEPTH:
         return values
     return values / np.linalg.norm(values, axis=1, keepdims=True).clip(1e-12)
+
+
+def _points_at(rows: Rows, depth: str, positions: np.ndarray) -> np.ndarray:
+    return _points(rows[positions], depth)
 
 
 def _reason(test: str, is_high: bool) -> str:

@@ -11,6 +11,7 @@ _LOWEST = 0.03  # the share of leads that is raised to the next, so that a few c
 _CLOSE = 0.1  # of the median lead
 _SUPPORT_FOR_A_CLOSE_CALL = 6.0  # the ratio in networks that have not memorised
 _HALF_TRUST_AT_SUPPORT, _HALF_TRUST_AT_DISAGREEMENT = 0.08, 0.02
+_MOST_HIDDEN_ERROR, _HIDDEN_FOR_A_DISAGREEMENT = 0.03, 0.3
 
 
 def trust_in_predictions(leads: np.ndarray) -> float:
@@ -28,7 +29,17 @@ def trust_in_predictions(leads: np.ndarray) -> float:
     return float(1 / (1 + (unexplained / _HALF_TRUST_AT_SUPPORT) ** 2))
 
 
-def trust_in_features(predictions: np.ndarray, neighbour: np.ndarray) -> float:
-    """From 0 to 1. Features in which neighbours still differ in class have not memorised it."""
-    disagreement = np.mean(predictions != predictions[neighbour])
-    return float(disagreement**2 / (disagreement**2 + _HALF_TRUST_AT_DISAGREEMENT**2))
+def trust_in_features(disagreement: float) -> float:
+    """From 0 to 1, given the share of samples whose nearest neighbour is of another class.
+
+    Features in which neighbours still differ in class have not memorised it.
+    """
+    return disagreement**2 / (disagreement**2 + _HALF_TRUST_AT_DISAGREEMENT**2)
+
+
+def hidden_error(trust: float, disagreement: float) -> float:
+    """The error rate to assume on training samples besides what they show.
+
+    Where neighbours agree even at the first depth, the task is easy and nothing is hidden.
+    """
+    return (1 - trust) * min(_MOST_HIDDEN_ERROR, _HIDDEN_FOR_A_DISAGREEMENT * disagreement)

@@ -12,7 +12,7 @@ _NEIGHBOURS = 5
 _MOST_REFERENCES, _ROWS_AT_ONCE = 2048, 4096
 # In mean variances. It scales down the few widest directions, in which a network that has
 # memorised its labels sets its training samples apart, and leaves the others as they are.
-_RIDGE = 4.0
+_RIDGE = 2.0
 
 
 class HeldOut(NamedTuple):
