@@ -90,9 +90,10 @@ def test_the_default_score_equals_a_naive_formula(memorised):
         (y[neighbours] != y).double().mean().item(),
     )
     trusts = np.array([trust, 1, 1, max(trust, mixed**2 / (mixed**2 + 0.02**2))])
-    weights = trusts * [2.5, 0.5, 0.5, 1.5]
+    weights = trusts * [2.5 / (1 - 0.8 * trust**2), 0.5, 0.5, 1.5]
     average = now[:, :4] @ weights / np.sqrt(np.mean((old[:, :4] @ weights) ** 2))
-    terms = np.column_stack([average, trusts * now[:, :4] - 0.5 - trust, np.abs(now[:, 4:]) - 3])
+    alone = np.column_stack([trusts * now[:, :4] - 0.5 - trust, np.abs(now[:, 4:]) - 3])
+    terms = np.column_stack([average, alone - trust**4])
     np.testing.assert_allclose(
         result.outlier_score, np.log(np.exp(2 * terms).sum(1)) / 2, atol=5e-3
     )

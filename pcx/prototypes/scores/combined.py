@@ -21,6 +21,7 @@ STATISTICS = ("input mean", "input spread", "input roughness")  # strange on eit
 _FOLDS = 10
 # In the average of all tests, the earlier depths together have the weight 1.
 _RELEVANCE_WEIGHT, _LAST_DEPTH_WEIGHT = 2.5, 1.5
+_TRUSTED_GAIN = 0.8  # where nothing is memorised, the relevance weighs five times as much
 # By how many deviations one test must exceed the average to count as much.
 _HANDICAP, _STATISTICS_HANDICAP = 0.5, 3.0
 _SOFTNESS = 0.5  # of the maximum
@@ -118,12 +119,14 @@ class CombinedScore:
 
     def _weights(self) -> np.ndarray:
         earlier = len(self.depths) - 1
-        return np.r_[_RELEVANCE_WEIGHT, np.full(earlier, 1 / max(earlier, 1)), _LAST_DEPTH_WEIGHT]
+        relevance = _RELEVANCE_WEIGHT / (1 - _TRUSTED_GAIN * self.trust[0] ** 2)
+        return np.r_[relevance, np.full(earlier, 1 / max(earlier, 1)), _LAST_DEPTH_WEIGHT]
 
     def _handicapped(self, tests: np.ndarray, trust: np.ndarray) -> np.ndarray:
         """The less the relevance can be trusted, the more each test counts on its own."""
         one_sided = trust * tests[:, : len(trust)] - (_HANDICAP + trust[0])
-        return np.column_stack([one_sided, np.abs(tests[:, len(trust) :]) - _STATISTICS_HANDICAP])
+        two_sided = np.abs(tests[:, len(trust) :]) - _STATISTICS_HANDICAP
+        return np.column_stack([one_sided, two_sided]) - self.trust[0] ** 4
 
     def _fit_trust(self, rows: Rows, disagreements: list[float]) -> None:
         if not self.depths:
