@@ -45,7 +45,10 @@ def test_two_nodes_with_a_killed_worker_give_the_local_run(model, train, tmp_pat
         finally:
             cluster.shutdown()
     assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("node-*"))) == 2
-    np.testing.assert_equal(contents(tmp_path / "ray.h5"), contents(tmp_path / "local.h5"))
+    on_ray, local = contents(tmp_path / "ray.h5"), contents(tmp_path / "local.h5")
+    for parameter in ("backend", "address"):
+        assert on_ray["run/settings"].pop(parameter) != local["run/settings"].pop(parameter)
+    np.testing.assert_equal(on_ray, local)
 
 
 def test_a_cluster_that_gains_gpus_gets_one_process_for_each(monkeypatch, tmp_path):

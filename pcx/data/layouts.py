@@ -2,8 +2,9 @@
 
 import gzip
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,8 @@ from pcx.errors import DataError
 Transform = Callable[[Image.Image], Any]
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split:
     """Name the training or the test images of a data set, for each model to preprocess.
 
     Parameters

@@ -174,7 +174,8 @@ def _open_images(data: Any, transform: Transform) -> Source:
     if isinstance(path, str | Path) and is_label_list(Path(path)):
         return Indexed(label_list(Path(path), transform))
     if isinstance(data, Split):  # plain class folders are whichever split is asked for
-        return Indexed(open_split(*data, transform) or images.image_folder(data.root, transform))
+        split = open_split(data.root, data.name, transform)
+        return Indexed(split or images.image_folder(data.root, transform))
     if isinstance(data, str | Path) and Path(data).is_dir():
         return Indexed(images.image_folder(data, transform))
     items = data if isinstance(data, list | tuple) else [data]

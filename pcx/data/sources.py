@@ -379,7 +379,7 @@ class InMemory(Indexed):
 
     def labels(self) -> Iterator[np.ndarray]:
         if self._labels is not None:
-            yield given_labels(Batch({}, self._labels, self.indices))
+            yield given_labels(Batch({}, self._labels[self.indices], self.indices))
 
     def _read(self, dataset: Any, indices: np.ndarray) -> list[Batch]:
         return [self.load(indices)]
