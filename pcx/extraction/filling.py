@@ -12,6 +12,7 @@ import torch
 from pcx.data import images, preprocessing
 from pcx.data.batches import main_input
 from pcx.data.classes import label_problem, sign_problem
+from pcx.data.collating import loader_faults
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns
 from pcx.errors import DataError, MismatchError, ModelError
@@ -126,7 +127,8 @@ class Extraction:
 
     def _write(self, rows: Iterator[Columns], writer: StoreWriter) -> None:
         size, show = self.source.size, self.model.progress
-        with progress_bar("Extracting", show, total=size, initial=writer.samples) as bar:
+        bar = progress_bar("Extracting", show, total=size, initial=writer.samples)
+        with loader_faults(), bar:  # torch may report a worker's death in the middle of a write
             try:
                 for columns in rows:
                     writer.append(columns)

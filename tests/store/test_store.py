@@ -203,3 +203,12 @@ def test_a_dying_loader_worker_is_named_and_the_run_resumes(model, train, path):
     assert list(path.with_name(path.name + ".partial").glob("*.npz"))
     resumed = pcx.extract(model, torch.utils.data.DataLoader(data, 10), path=path)
     np.testing.assert_allclose(resumed.vectors(), pcx.extract(model, data).vectors(), atol=1e-6)
+
+
+def test_a_workers_death_is_named_when_torch_reports_it_during_a_write(tiny, path, monkeypatch):
+    def interrupted(_):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    monkeypatch.setattr("pcx.store.writer.StoreWriter.flush", interrupted)
+    with pytest.raises(pcx.PCXError, match="worker of the DataLoader has died"):
+        pcx.extract(*tiny[:2], path=path)
