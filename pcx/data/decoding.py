@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from pcx.data.rasters import Raster, is_deep
+from pcx.data.rasters import MIN_IS_WHITE, Raster, is_deep, is_signed
 from pcx.errors import DataError
 from pcx.support.limits import MAX_PIXELS
 
@@ -121,6 +121,7 @@ def _is_ordinary_tiff(image: Any) -> bool:
     tags = image.tag_v2
     return (
         not image.is_animated
+        and not is_signed(image)
         and max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) <= 8
         and tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) == len(image.getbands())
         and image.mode not in ("RGBA", "RGBX", "LA")
@@ -155,7 +156,18 @@ def _read_tiff(path: str | Path) -> Raster | None:
     known_range = None
     if first.bitspersample not in (16, 32, 64) and values.dtype.kind in "ub":
         known_range = (0, 2**first.bitspersample - 1)
-    return _upright(Raster(values, is_picture, known_range, len(pages)), orientation)
+    raster = Raster(values, is_picture, known_range, len(pages), _inverted_bands(pages))
+    return _upright(raster, orientation)
+
+
+def _inverted_bands(pages: list[Any]) -> tuple[int, ...]:
+    """Find the grey bands of the pages whose lowest value is white. Extra samples are not grey."""
+    inverted: list[bool] = []
+    for page in pages:
+        is_grey = np.zeros((*page.shaped[:2], page.shaped[-1]), bool)
+        is_grey[0, :, 0] = True
+        inverted.extend(is_grey.ravel() & (page.photometric == MIN_IS_WHITE))
+    return tuple(np.flatnonzero(inverted).tolist())
 
 
 def _read_deep_ppm(image: Any) -> Raster | None:

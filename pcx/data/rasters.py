@@ -1,13 +1,17 @@
 """Pixels as a file stores them, where 8-bit RGB cannot hold them: more bits, bands or pages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from pcx.errors import DataError
 
 FULL_16_BITS = (0, 2**16 - 1)
+MIN_IS_WHITE = 0  # of the TIFF tag Photometric
+_SIGNED = 2  # of the TIFF tag SampleFormat
 _MOST_OF_14_BITS = 2**14 - 1
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 _ROUNDING = 1e-3  # by which floating-point pixels may leave the range from 0 to 1
@@ -21,6 +25,7 @@ class Raster:
     is_picture: bool = True  # whether the bands are grey or RGB, perhaps with alpha
     known_range: tuple[int, int] | None = None  # black and white, if the file or data set says so
     pages: int = 1  # the bands of later pages follow those of the first
+    inverted: tuple[int, ...] = ()  # the bands in which the lowest value is white
 
     @classmethod
     def of(cls, image: Image.Image) -> "Raster":
@@ -30,7 +35,11 @@ class Raster:
         values = np.atleast_3d(np.asarray(image))
         if image.mode == "I" and image.format in ("PNG", "PPM"):  # 16 bits that Pillow widened
             values = values.astype(np.uint16)
-        return cls(values)
+        if image.mode == "L" and is_signed(image):
+            values = values.view(np.int8)
+        photometric = _tiff_tags(image).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION)
+        is_inverted = photometric == MIN_IS_WHITE and is_deep(image)  # Pillow turns 8 bits itself
+        return cls(values, inverted=(0,) if is_inverted else ())
 
     @property
     def size(self) -> tuple[int, int]:
@@ -62,12 +71,13 @@ class Raster:
                 "grey or RGB with transparency (alpha). Say which the model takes, as in "
                 "Preprocessing(bands=(0, 1, 2)) or --bands 0,1,2, or read it in a Dataset."
             )
+        bands = list(range(self.values.shape[2]))
         if self._has_alpha:
             opaque = np.iinfo(self.values.dtype).max if self.values.dtype.kind in "iu" else 1
             alpha = (self.values[..., -1:] / opaque).astype(np.float32)
-            pixels = self._scaled(self.values[..., :-1], value_range) * alpha + (1 - alpha)
+            pixels = self._scaled(bands[:-1], value_range) * alpha + (1 - alpha)
         else:
-            pixels = self._scaled(self.values, value_range)
+            pixels = self._scaled(bands, value_range)
         if pixels.shape[2] > channels:
             return pixels @ _LUMA[:, None]
         return np.broadcast_to(pixels, (*pixels.shape[:2], channels))
@@ -79,13 +89,17 @@ class Raster:
                 f"It has {self.values.shape[2]} band(s), but bands={bands} was asked for. Bands "
                 "count from 0."
             )
-        return self._scaled(self.values[..., list(bands)], value_range)
+        return self._scaled(list(bands), value_range)
 
-    def _scaled(self, values: np.ndarray, value_range: tuple[float, float] | None) -> np.ndarray:
+    def _scaled(self, bands: list[int], value_range: tuple[float, float] | None) -> np.ndarray:
+        values = self.values[..., bands]
         if values.dtype == np.uint8:
-            value_range = (0, 255)
+            value_range = self.known_range or (0, 255)
         black, white = value_range or self.known_range or self._range_of_type(values)
-        return ((values.astype(float) - black) / (white - black)).clip(0, 1).astype(np.float32)
+        scaled = ((values.astype(float) - black) / (white - black)).clip(0, 1).astype(np.float32)
+        is_inverted = np.isin(bands, self.inverted)
+        scaled[..., is_inverted] = 1 - scaled[..., is_inverted]
+        return scaled
 
     def _range_of_type(self, values: np.ndarray) -> tuple[int, int]:
         """The range that is usual for the type. The values can rule it out, but never change it."""
@@ -104,5 +118,14 @@ class Raster:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Say whether one of Pillow's images has more than 8 bits in a band."""
-    return image.mode == "F" or image.mode.startswith("I")
+    """Say whether one of Pillow's images has values that are not 0 to 255."""
+    return image.mode == "F" or image.mode.startswith("I") or is_signed(image)
+
+
+def is_signed(image: Image.Image) -> bool:
+    """Say whether an image is a TIFF of signed integers. Pillow takes 8 such bits as unsigned."""
+    return _SIGNED in _tiff_tags(image).get(TiffImagePlugin.SAMPLEFORMAT, ())
+
+
+def _tiff_tags(image: Image.Image) -> Mapping[int, Any]:
+    return getattr(image, "tag_v2", {})

@@ -272,3 +272,44 @@ def test_the_command_line_keeps_the_range_in_the_run(tmp_path, monkeypatch):
     app([*words.split(), *wide], standalone_mode=False)
     same = (tmp_path / "b.csv").read_text().replace("wide.png", "narrow.png")
     assert same == (tmp_path / "a.csv").read_text()
+
+
+@pytest.mark.parametrize("bands", [None, (0,)])
+@pytest.mark.parametrize(
+    ("dtype", "top", "value_range"),
+    [
+        ("u1", 255, None),
+        ("u2", 65535, None),
+        (">u2", 65535, None),
+        ("u2", 4095, (0, 4095)),
+        ("f4", 1, None),
+    ],
+)
+def test_min_is_white_is_inverted_at_every_depth(dtype, top, value_range, bands, tmp_path):
+    path = write(tmp_path / "a.tif", (scene() * top).astype(dtype), photometric="miniswhite")
+    found = read(path, GREY, value_range=value_range, bands=bands)
+    np.testing.assert_allclose(found, 1 - scene(), atol=0.005)
+
+
+def test_only_the_pages_that_are_min_is_white_are_inverted(tmp_path):
+    for photometric in ("minisblack", "miniswhite"):
+        path = write(tmp_path / "a.tif", scene().astype("f4"), photometric=photometric, append=True)
+    np.testing.assert_allclose(read(path, GREY, bands=(0,)), scene(), atol=1e-5)
+    np.testing.assert_allclose(read(path, GREY, bands=(1,)), 1 - scene(), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_signs_and_inversion_reach_pillows_images(is_loaded, tmp_path):
+    def read_opened(path, value_range):
+        with Image.open(path) as image:
+            if is_loaded:
+                image.load()
+            return read(image, GREY, value_range=value_range)
+
+    signed = write(tmp_path / "a.tif", (scene() * 200 - 100).round().astype("i1"))
+    white = write(tmp_path / "b.tif", (scene() * 65535).astype("u2"), photometric="miniswhite")
+    np.testing.assert_allclose(read_opened(white, None), 1 - scene(), atol=1e-4)
+    np.testing.assert_allclose(read_opened(signed, (-100, 100)), scene(), atol=0.003)
+    np.testing.assert_allclose(read(signed, GREY, value_range=(-100, 100)), scene(), atol=0.003)
+    with pytest.raises(DataError, match="value_range"):
+        read(signed, GREY)
