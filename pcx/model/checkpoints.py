@@ -108,13 +108,15 @@ def _stand_in(module: str, name: str) -> type:
 
 
 def _state_dicts(item: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Find the tensors in nested mappings."""
-    if not isinstance(item, Mapping) or id(item) in seen:
+    """Find the named tensors in nested mappings and lists."""
+    if not isinstance(item, Mapping | list | tuple) or id(item) in seen:
         return
     seen.add(id(item))
-    named = {key: value for key, value in item.items() if isinstance(key, str)}
+    parts = dict(item.items() if isinstance(item, Mapping) else enumerate(item))
+    named = {key: value for key, value in parts.items() if isinstance(key, str)}
     tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
     if tensors:
         yield place, tensors
-    for key, value in named.items():
-        yield from _state_dicts(value, f"{place}{key}.", seen)
+    for key, value in parts.items():
+        if isinstance(key, str | int):
+            yield from _state_dicts(value, f"{place}{key}.", seen)

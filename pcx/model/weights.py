@@ -83,7 +83,8 @@ def weights_for(model: nn.Module, checkpoint: Checkpoint) -> Candidate:
 def _ranked(model: nn.Module, checkpoint: Checkpoint) -> list[Candidate]:
     wanted = model.state_dict()
     candidates = []
-    for place, state in checkpoint.states.items():
+    for place, saved in checkpoint.states.items():
+        state = saved if _pruned_keys(wanted) else _with_masks_applied(saved)
         # A network may hold its own average, so the inner one takes its keys first.
         taken: set[str] = set()
         prefixes = dict.fromkeys(["", *_prefixes(wanted, state)])
@@ -94,6 +95,20 @@ def _ranked(model: nn.Module, checkpoint: Checkpoint) -> list[Candidate]:
             if candidate.fits:
                 taken.update(key for key in state if key.startswith(prefix))
     return sorted(candidates, key=lambda found: (found.faults, found.prefix != checkpoint.prefix))
+
+
+def _pruned_keys(state: dict[str, Any]) -> list[str]:
+    """List the keys that `torch.nn.utils.prune` has split into `KEY_orig` and `KEY_mask`."""
+    keys = [key.removesuffix("_orig") for key in state if key.endswith("_orig")]
+    return [key for key in keys if f"{key}_mask" in state and key not in state]
+
+
+def _with_masks_applied(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(saved)
+    for key in _pruned_keys(saved):
+        if saved[f"{key}_orig"].shape == saved[f"{key}_mask"].shape:
+            state[key] = state.pop(f"{key}_orig") * state.pop(f"{key}_mask")
+    return state
 
 
 def _unwrapped(key: str) -> str:

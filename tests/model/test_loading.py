@@ -15,6 +15,7 @@ import transformers as hf
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils import prune
 from torchvision import models
 
 import pcx
@@ -218,3 +219,28 @@ def test_timm_preprocessing(crop_mode, crop_pct, size):
     transform = timm.data.create_transform(**config)
     for photo in photos():
         torch.testing.assert_close(from_timm_config(config)(photo), transform(photo))
+
+
+@pytest.mark.parametrize(
+    ("pack", "pick"),
+    [(list, "1"), (lambda s: dict(enumerate(s)), "1"), (lambda s: {"models": s}, "models.1")],
+)
+def test_state_dicts_in_a_list_or_under_numbers(pack, pick, tmp_path):
+    folds = under("", 1), under("", 2)
+    torch.testing.assert_close(loaded(tmp_path, pack(folds[:1])), folds[0])
+    with pytest.raises(ModelError, match=f"several networks.*'{pick}'"):
+        loaded(tmp_path, pack(folds))
+    torch.testing.assert_close(loaded(tmp_path, pack(folds), f":{pick}"), folds[1])
+
+
+def test_a_pruned_state_dict_fits_the_plain_model_and_the_pruned_one(tmp_path):
+    def pruned(seed):
+        model = network(seed)
+        prune.l1_unstructured(model["body"][0], "weight", 0.5)
+        return model
+
+    trained = pruned(1)
+    state = {key: value.clone() for key, value in trained.state_dict().items()}
+    torch.testing.assert_close(loaded(tmp_path, state, model=pruned(0)), state)
+    prune.remove(trained["body"][0], "weight")
+    torch.testing.assert_close(loaded(tmp_path, {"model": state}), trained.state_dict())
