@@ -54,9 +54,20 @@ def split_batch(item: Any) -> tuple[Inputs, Any]:
     return _as_tensor(item), labels
 
 
+def in_native_order(item: Any) -> Any:
+    """The same array or sample, in the only byte order that torch takes."""
+    if isinstance(item, np.ndarray):
+        return item.astype(item.dtype.newbyteorder("="), copy=False)
+    if type(item) is dict:
+        return {key: in_native_order(value) for key, value in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(in_native_order, item))
+    return item
+
+
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        return torch.from_numpy(np.require(in_native_order(value), requirements=["C", "W"]))
     return value.as_subclass(Tensor) if isinstance(value, Tensor) else value
 
 

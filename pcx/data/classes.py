@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class ClassMap:
     """`outputs[label]` is the model output for a label, and `names[label]` its name.
 
     A task with classes of its own reads all `outputs`, and has other `names`. Where the data's
-    labels are not the class numbers, but strings or -1 and +1, they are `values`.
+    labels are not the class numbers, but strings or other integers, they are `values`.
     """
 
     outputs: list[int]
@@ -53,10 +53,11 @@ class ClassMap:
         return label_array(batch, self.values or (self.names if names_are_distinct else None))
 
     def in_data_labels(self, numbers: np.ndarray) -> np.ndarray:
-        """Give class numbers as the data's labels. `NO_LABEL` becomes "", or among signs 0."""
+        """Give class numbers as the data's labels. `NO_LABEL` becomes "", or an unused integer."""
         if self.values is None:
             return numbers
-        no_class = "" if isinstance(self.values[0], str) else 0
+        unused = (number for number in chain([NO_LABEL], count()) if number not in self.values)
+        no_class = "" if isinstance(self.values[0], str) else next(unused)
         return np.array([*self.values, no_class])[numbers]
 
     def label(self, name_or_label: Any) -> int:
@@ -72,11 +73,14 @@ class ClassMap:
             if len(same := [i for i, n in enumerate(self.names) if n == name_or_label]) > 1:
                 raise DataError(f"The labels {same} are all called {name_or_label!r}. Give one.")
             return self.names.index(name_or_label)
+        if self.values and str(name_or_label).isdecimal() and int(name_or_label) in self.values:
+            return self.values.index(int(name_or_label))
         if str(name_or_label).isdecimal() and int(name_or_label) < len(self):
             return int(name_or_label)
+        known = f"among {self.values!s:.200}" if self.values else f"from 0 to {len(self) - 1}"
         raise DataError(
-            f"There is no class {name_or_label!r}. Give a label from 0 to {len(self) - 1}, or a "
-            f"name such as {self.names[0]!r}."
+            f"There is no class {name_or_label!r}. Give a label {known}, or a name such as "
+            f"{self.names[0]!r}."
         )
 
     def labels_in(self, wider: "ClassMap") -> list[int]:
@@ -99,7 +103,8 @@ class ClassMap:
             row = unknown.argmax()
             raise DataError(
                 f"Sample {indices[row]} has the label {labels[row]}, but labels run from 0 to "
-                f"{len(self) - 1}. Pass classes=[...] with the model output for each label."
+                f"{len(self) - 1}. Pass classes={{label: output}} with the model output for each "
+                "label."
             )
 
 
@@ -123,6 +128,8 @@ def map_classes(
     classes, names = as_python(classes), as_python(names)
     if not output_names or len(output_names) != n_outputs:
         output_names = None
+    if folders and _has_other_integers(classes) and set(map(str, classes)) == set(folders):
+        classes = {str(label): output for label, output in classes.items()}
     by_value = _outputs_by_value(classes, labels, n_outputs, folders, names, output_names)
     if by_value is not None:
         return _map_values(by_value, n_outputs, names)
@@ -163,7 +170,28 @@ def _map_values(by_value: dict[Any, int], n_outputs: int, names: Sequence[str] |
     _require_name_for_each(names, outputs)
     if names is None or set(names) == set(values):
         names = values
-    return ClassMap(outputs, [str(name) for name in names], values)
+    order = _numbering(values)
+    return ClassMap(
+        [outputs[i] for i in order], [str(names[i]) for i in order], [values[i] for i in order]
+    )
+
+
+def _numbering(values: list[Any]) -> list[int]:
+    """Order labels so that one that could be a class number is that number: 1, 2, 3 as 3, 1, 2.
+
+    An integer then means the same class, whether it is read as a label or as a class number.
+    """
+    numbers = range(len(values))
+    fixed = {value: place for place, value in enumerate(values) if value in numbers}
+    others = (place for place, value in enumerate(values) if value not in fixed)
+    return [fixed[number] if number in fixed else next(others) for number in numbers]
+
+
+def _has_other_integers(classes: Any) -> bool:
+    """Whether `classes` maps integer labels that do not count from 0."""
+    if not isinstance(classes, Mapping) or not all(isinstance(key, int) for key in classes):
+        return False
+    return set(classes) != set(range(len(classes)))
 
 
 def _outputs_by_value(
@@ -175,8 +203,8 @@ def _outputs_by_value(
     output_names: Sequence[str] | None,
 ) -> dict[Any, int] | None:
     """Find the model output for each label, unless the labels are class numbers."""
-    if isinstance(classes, Mapping) and set(classes) == set(SIGNS):
-        return {sign: classes[sign] for sign in SIGNS}
+    if _has_other_integers(classes):
+        return dict(sorted(classes.items()))
     parts = iter(labels)
     first = next(parts, None)
     if first is None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from pcx.data.batches import Batch, split_batch
+from pcx.data.batches import Batch, in_native_order, split_batch
 from pcx.errors import DataError
 from pcx.support.pool import in_order
 
@@ -29,7 +29,7 @@ class CollateBySize:
         try:
             return [(len(samples), self.collate(samples))]
         except (TypeError, RuntimeError, ValueError):
-            runs = [list(run) for _, run in groupby(samples, _shapes)]
+            runs = [list(run) for _, run in groupby(in_native_order(samples), _shapes)]
         try:
             return [(len(run), self.collate(run)) for run in runs]
         except (TypeError, RuntimeError) as error:

@@ -20,6 +20,7 @@ class Display:
     black: np.ndarray
     white: np.ndarray
     channel_axis: int | None = 1  # in a batch of inputs; None if they have no channels
+    bgr: bool = False  # whether the inputs have blue first
 
     @classmethod
     def of(
@@ -48,6 +49,10 @@ class Display:
             full = 1.0 if high.max() <= 1 else 255.0 if high.max() > 64 else high.max()
             return cls(np.zeros(1), np.full(1, full))
         return cls(low, np.maximum(high, low + 1e-12))
+
+    def in_order_of(self, transform: object) -> Self:
+        """The same, for inputs whose channels are in the order that `transform` gives them."""
+        return replace(self, bgr=getattr(transform, "bgr", False))
 
     def holds(self, x: Tensor) -> bool:
         """Whether these images have its channels, and lie between its black and white."""
@@ -91,6 +96,7 @@ class Display:
             values = values[:, values.shape[1] // 2]
             return _grey((values - values.min()) / (np.ptp(values) or 1))
         values = (values - self.black[:, None, None]) / (self.white - self.black)[:, None, None]
+        values = values[::-1] if self.bgr else values
         return values.transpose(1, 2, 0).clip(0, 1) if len(values) == 3 else _grey(values)
 
 

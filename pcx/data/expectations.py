@@ -29,6 +29,9 @@ class Expectations:
     transform: Callable[..., Any] | None  # what turned those files into inputs, where known
     columns: list[str] | None = None  # of a DataFrame
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "display", self.display.in_order_of(self.transform))
+
     @classmethod
     def of(cls, source: Source, channel_axis: int | None = 1) -> Self:
         samples = main_input(source.example(1 if source.normalisation else _SAMPLES_FOR_COLOURS))

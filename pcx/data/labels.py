@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcx.data.batches import Batch
+from pcx.data.batches import Batch, in_native_order
 from pcx.errors import DataError
 
 NO_LABEL = -1
@@ -32,7 +32,7 @@ def as_array(labels: Any) -> np.ndarray:
         labels = labels.detach().cpu()
         return (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy()
     if isinstance(labels, np.ndarray) and labels.dtype != object:
-        return labels
+        return in_native_order(labels)
     items = np.array(as_python(labels), object)
     if all(isinstance(item, int | float | np.number | np.bool_) for item in items.flat):
         return np.array(items.tolist())
@@ -42,7 +42,7 @@ def as_array(labels: Any) -> np.ndarray:
 def label_tensor(batch: Batch, device: torch.device) -> Tensor | None:
     """The batch's labels as they are, for a task to read. Images in no class folder have none."""
     try:
-        labels = torch.as_tensor(batch.labels)
+        labels = torch.as_tensor(in_native_order(batch.labels))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"A task takes labels that form a tensor, but a batch has {batch.labels!r:.80}."
@@ -91,14 +91,14 @@ def _hot_columns(labels: np.ndarray, indices: np.ndarray) -> np.ndarray:
 def label_array(batch: Batch, values: Sequence[Any] | None = None) -> np.ndarray:
     """The batch's labels as class numbers, or `NO_LABEL`.
 
-    `values` holds the label of each class, for labels that are names or `SIGNS`.
+    `values` holds the label of each class, for labels that are not class numbers.
     """
     if batch.labels is None:
         return np.full(len(batch.indices), NO_LABEL)
     labels = given_labels(batch)
-    if labels.dtype.kind == "i" and values != SIGNS:
+    if labels.dtype.kind == "i" and (not values or isinstance(values[0], str)):
         return labels
-    numbers = {value: number for number, value in enumerate(values or ())}
+    numbers = {NO_LABEL: NO_LABEL} | {value: number for number, value in enumerate(values or ())}
     for index, label in zip(batch.indices, labels.tolist(), strict=True):
         if label not in numbers:
             raise DataError(

@@ -95,8 +95,9 @@ class LayerReader:
         """
         settings = self.concept_model
         trained = settings.expectations.normalisation if settings.expectations else None
-        declared = normalisation_of(settings.preprocessing or preprocessing_of(self.model))
-        return Display.of(x, source.normalisation or trained or declared)
+        declared = settings.preprocessing or preprocessing_of(self.model)
+        display = Display.of(x, source.normalisation or trained or normalisation_of(declared))
+        return display.in_order_of(source.transform or declared)
 
     def choose_layers(self, engine: Engine) -> list[str | None]:
         """Name the layers to read.

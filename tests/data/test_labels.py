@@ -1,5 +1,6 @@
 """Labels and samples are never dropped or merged."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -307,3 +308,43 @@ def test_a_folder_in_place_of_another_is_refused():
     require_same_numbering(["a", "b"], ["a", "b", "c"])
     with pytest.raises(PCXError, match="'d' in this data, but was 'c'"):
         require_same_numbering(["a", "b", "c"], ["a", "b", "d"])
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3], [30, 0, 10], [2, -1, 0]])
+def test_any_integers_can_be_labels(values, tmp_path):
+    (x, numbers), model = samples(), brightest_channel()
+    y, classes = np.array(values)[numbers], dict(zip(values, range(3), strict=True))
+    names = [f"class {value}" for value in sorted(values)]
+    run = fit(model, x, y, classes=classes, class_names=names)
+    for value in values:
+        run.mark(value, 0, name=f"of {value}")
+        assert f"class {value}" in str(run.explain(x[:1], value))
+    run.save(tmp_path / "run.h5")
+    for each in (run, PCX.load(tmp_path / "run.h5", model), fit(model, run.store_)):
+        np.testing.assert_array_equal(each.predict(x).label, y)
+    assert list(run.predict(x).class_name) == [f"class {value}" for value in y]
+    assert list(run.predict(x).prototype_name) == [f"of {value}" for value in y]
+    with pytest.raises(PCXError, match="the classes are"):
+        fit(model, x, y + 100, classes=classes)
+
+
+def test_big_endian_arrays():
+    (x, y), model = samples(), brightest_channel()
+    expected = fit(model, x, y).store_
+    x, y = x.numpy().astype(">f4"), y.numpy().astype(">i4")
+    for form in ((x, y), list(zip(x, y, strict=True)), iter([(x, y)])):
+        store = fit(model, form).store_
+        np.testing.assert_allclose(store.vectors(), expected.vectors(), atol=1e-6)
+        np.testing.assert_array_equal(store.labels, expected.labels)
+
+
+def test_a_bgr_model_is_drawn_in_true_colours(tmp_path):
+    x, _ = samples()
+    for i, picture in enumerate(pictures(x)):
+        picture.save(tmp_path / f"{i:02}.png")
+    bgr, model = replace(PLAIN, bgr=True), brightest_channel()
+    run = fit(model, tmp_path, preprocessing=bgr, unlabelled=True)
+    run.save(tmp_path / "run.h5")
+    for each in (run, PCX.load(tmp_path / "run.h5", model)):
+        (drawn,) = each.concepts.training.pictures([0])
+        np.testing.assert_allclose(drawn, x[0].permute(1, 2, 0), atol=1e-5)
