@@ -153,9 +153,9 @@ def evaluate(
             "With --method, give at most one --layer, and no --composite or --label-leak."
         )
     from pcx.cli.classes import classes_for
-    from pcx.evaluation.explanations.results import EXPLANATION_SCORES, PLOT_NAMES
+    from pcx.evaluation.explanations.results import PLOT_NAMES
 
-    kind = EXPLANATION_SCORES if method else tables.PROTOTYPE_SCORES
+    kind = tables.EXPLANATION_SCORES if method else tables.PROTOTYPE_SCORES
     options.require_table(out, kind, train, test)
     if details is not None:
         require_figures(details, PLOT_NAMES)
@@ -244,7 +244,6 @@ def _score_explanations(
     from pcx.cli.methods import open_methods
     from pcx.data.layouts import Split
     from pcx.evaluation.explanations.benchmark import METRICS, explanation_benchmark
-    from pcx.evaluation.explanations.results import EXPLANATION_SCORES
 
     if model is not None:
         model = model.to(device)
@@ -260,7 +259,7 @@ def _score_explanations(
     if out is not None:
         is_csv = out.suffix.lower() == ".csv"
         table = results.table.reset_index() if is_csv else results.overview()
-        tables.write_table(table, out, EXPLANATION_SCORES)
+        tables.write_table(table, out, tables.EXPLANATION_SCORES)
     if details is not None:
         results.save_plots(details)
         tables.write_csv(results.samples, details / "samples.csv", tables.EVALUATED_SAMPLES)

@@ -9,10 +9,14 @@ from typing import Any
 import h5py
 
 from pcx.errors import MismatchError, StoreError
+from pcx.store.checksums import CHECKSUMS
 from pcx.support.files import replacing
 from pcx.support.outputs import Kind
 
 FORMAT_VERSION = 2
+COLUMN_GROUPS = ("samples", "inputs", "outputs", "head", "depths")
+STORE_GROUPS = (*COLUMN_GROUPS, "layers", CHECKSUMS)
+_ATTRIBUTES = ("format", "format_version", "id", "fingerprint", "description")
 
 
 @contextmanager
@@ -66,6 +70,25 @@ def writing(path: Path) -> Iterator[h5py.File]:
     with replacing(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format="pcx", format_version=FORMAT_VERSION)
         yield file
+
+
+def keep_additions(path: Path, target: h5py.File) -> None:
+    """Carry over what the user has added to the store or run at `path`, if there is one."""
+    if _is_pcx_file(path):
+        with _opened(path) as file:
+            copy_additions(file, target)
+
+
+def copy_additions(source: h5py.File, target: h5py.File) -> None:
+    """Copy the root's items and attributes that are not pcx's, unless `target` has its own."""
+    for name in set(source) - {*target, *STORE_GROUPS, "run"}:
+        link = source.get(name, getlink=True)
+        if isinstance(link, h5py.HardLink):
+            source.copy(name, target)
+        else:  # following it could read another file
+            target[name] = link
+    for name in set(source.attrs) - {*target.attrs, *_ATTRIBUTES}:
+        target.attrs[name] = source.attrs[name]
 
 
 def require_match(

@@ -17,8 +17,8 @@ from pcx.data.rows import Rows
 from pcx.data.table import Columns, LayerNames, Positions, Table, is_sparse, layer_group
 from pcx.errors import StoreError
 from pcx.store.arrays import checked
-from pcx.store.checksums import CHECKSUMS, read_column, seal_columns
-from pcx.store.files import reading
+from pcx.store.checksums import read_column, seal_columns
+from pcx.store.files import COLUMN_GROUPS, STORE_GROUPS, copy_additions, reading
 from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.support.files import ScratchFolder
 from pcx.support.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
@@ -232,8 +232,9 @@ class RelevanceStore(Table):
             self._require_same(file)
             target.attrs.update({key: file.attrs[key] for key in ("id", "fingerprint")})
             target.attrs["description"] = json.dumps(self.description)
-            for group in file.keys() - {"run"}:
+            for group in file.keys() & STORE_GROUPS:
                 file.copy(group, target)
+            copy_additions(file, target)
         seal_columns(target, self._columns)  # those of version 1
 
     def _require_same(self, file: h5py.File) -> None:
@@ -249,7 +250,7 @@ def temporary_store(path: Path, folder: ScratchFolder) -> RelevanceStore:
 
 
 def column_names(file: h5py.File) -> list[str]:
-    """List the data sets of a store, without those of a run."""
-    groups = [name for name in file if name not in ("layers", "run", CHECKSUMS)]
+    """List the data sets of a store, without those of a run or of the user."""
+    groups = [name for name in file if name in COLUMN_GROUPS]
     groups += [f"layers/{name}" for name in file["layers"]]
     return [f"{group}/{name}" for group in groups for name in file[group]]

@@ -11,7 +11,7 @@ import numpy as np
 from pcx.errors import StoreError
 from pcx.store.arrays import checked
 from pcx.store.checksums import read_array, write_array
-from pcx.store.files import reading, writing
+from pcx.store.files import keep_additions, reading, writing
 from pcx.store.reader import RelevanceStore
 
 Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
@@ -66,6 +66,7 @@ def _fit_id(file: h5py.File) -> bytes:
 def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
     """Call inside `only_writer(path)`."""
     with writing(path) as file:
+        keep_additions(path, file)
         store.copy_into(file)
         write_tree(file.create_group("run"), run)
 

@@ -21,7 +21,14 @@ import numpy as np
 
 from pcx.data.table import Columns, concatenated
 from pcx.store.checksums import seal_columns
-from pcx.store.files import FORMAT_VERSION, PCX_FILE, require_match, require_version, writing
+from pcx.store.files import (
+    FORMAT_VERSION,
+    PCX_FILE,
+    keep_additions,
+    require_match,
+    require_version,
+    writing,
+)
 from pcx.store.metadata import Description, Fingerprint, checksum_column
 from pcx.store.reader import column_names
 from pcx.store.runs import holds_users_work
@@ -111,6 +118,7 @@ class StoreWriter:
 
     def publish(self, description: Description, files: list[str] | None, head: Columns) -> None:
         with writing(self.path) as file:
+            keep_additions(self.path, file)
             file.attrs["id"] = uuid.uuid4().hex
             file.attrs["fingerprint"] = json.dumps(self.fingerprint)
             file.attrs["description"] = json.dumps(description)

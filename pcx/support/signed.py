@@ -12,19 +12,36 @@ if TYPE_CHECKING:
 
 _SIGNATURE = "Written by pcx-xai"
 _MATPLOTLIB_PDF = b"%PDF-1.4\n%\xac\xdc \xab\xba"
+_UNSIGNED_DPI = (150, 200)
 FIGURE_FORMATS: dict[str, dict[str, Any]] = {
     ".png": {"metadata": {"Software": _SIGNATURE}},
     ".pdf": {"metadata": {"Creator": _SIGNATURE}},
     ".svg": {"metadata": {"Creator": _SIGNATURE}},
     ".jpg": {"pil_kwargs": {"comment": _SIGNATURE}},
+    ".jpeg": {"pil_kwargs": {"comment": _SIGNATURE}},
 }
 
 
 def _is_figure(path: Path) -> bool:
+    """Version 0.2.0 did not sign its figures, so those have only Matplotlib's tag."""
     head = head_of(path)
     if head.startswith(b"%PDF"):  # a paper that includes the figure also holds its signature
-        return head.startswith(_MATPLOTLIB_PDF) and _SIGNATURE.encode() in tail_of(path)
-    return _SIGNATURE.encode() in head[:1024]
+        tail = tail_of(path)
+        is_signed = _SIGNATURE.encode() in tail
+        is_plain_page = b"/Creator (Matplotlib" in tail and b"/Count 1 " in tail
+        return head.startswith(_MATPLOTLIB_PDF) and (is_signed or is_plain_page)
+    start = head[:1024]
+    if _SIGNATURE.encode() in start:
+        return True
+    if head.startswith(b"\x89PNG"):  # `imsave` tags photos too, but gives them 100 dpi
+        has_our_dpi = any(_png_resolution(dpi) in start for dpi in _UNSIGNED_DPI)
+        return has_our_dpi and b"Software\0Matplotlib" in start
+    return head.startswith(b"<?xml") and b"<dc:title>Matplotlib" in start
+
+
+def _png_resolution(dpi: int) -> bytes:
+    per_metre = round(dpi / 0.0254)
+    return b"pHYs" + 2 * per_metre.to_bytes(4)
 
 
 FIGURE = Kind("a figure", _is_figure)

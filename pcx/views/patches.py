@@ -44,7 +44,9 @@ def plot_columns(title: str, rows: Sequence[str], columns: Sequence[Column]) -> 
     left = style.label_room(rows)
     below = 0.16 * lines + 0.1
     right = _STEP * max(len(columns), min(6, len(title) // 12), 4)
-    figure = plt.figure(figsize=(left + right, 0.45 + _STEP * len(rows) + below))
+    figure = plt.figure(
+        figsize=(left + right, 0.45 + _STEP * len(rows) + below), FigureClass=style.SignedFigure
+    )
     ax = figure.add_axes((0, 0, 1, 1))  # in inches. An axes for each picture takes thrice as long
     for place, (pictures, caption) in enumerate(columns):
         x = _STEP * (place + 0.5)

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcx.data.display import smooth
+from pcx.support.signed import FIGURE_FORMATS
 
 # The palette of Okabe and Ito.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000"]
@@ -24,6 +26,17 @@ TILE = 1.05  # inches
 LABEL_WIDTH = 22  # characters
 
 
+class SignedFigure(Figure):
+    """A figure that pcx knows as its output, also when the user saves it."""
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        suffix = Path(str(getattr(fname, "name", fname))).suffix
+        file_format = options.get("format") or suffix[1:] or plt.rcParams["savefig.format"]
+        for option, signature in FIGURE_FORMATS.get(f".{file_format.lower()}", {}).items():
+            options[option] = signature | (options.get(option) or {})
+        super().savefig(fname, **options)
+
+
 def plain(text: str) -> str:
     """Escape dollar signs in users' text, since they would start a formula."""
     return text.replace("$", r"\$")
@@ -31,7 +44,7 @@ def plain(text: str) -> str:
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float]) -> Axes:
     if ax is None:
-        ax = plt.subplots(figsize=size, layout="constrained")[1]
+        ax = plt.subplots(figsize=size, layout="constrained", FigureClass=SignedFigure)[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -64,7 +77,7 @@ def grid(
     margin = 0.08
     width = TILE * sum(widths) + left + margin
     height = TILE * sum(heights) + top + margin
-    figure = plt.figure(figsize=(width, height))
+    figure = plt.figure(figsize=(width, height), FigureClass=SignedFigure)
     spec = figure.add_gridspec(
         len(heights),
         len(widths),

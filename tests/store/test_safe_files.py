@@ -3,16 +3,19 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 
 import pcx
 from pcx import PCX
@@ -21,10 +24,13 @@ from pcx.errors import StoreError
 from pcx.store import checksums
 from pcx.support import tables
 from pcx.support.files import only_writer
-from pcx.support.signed import write_figure
+from pcx.support.signed import FIGURE, write_figure
+from pcx.views import style
 
 FORMATS = Path(__file__).parents[1] / "formats"
-SCORES = pd.DataFrame({"model": ["a"], "detector": ["b"], "95% interval": ["1 to 2"]})
+SCORES = pd.DataFrame(
+    {"model": ["a"], "detector": ["b"], "mean": [1.5], "95% interval": ["1 to 2"]}
+)
 
 
 def test_save_spares_a_foreign_hdf5_file(saved, tmp_path):
@@ -165,7 +171,8 @@ def test_damage_to_any_data_set_is_refused_by_name(saved, tmp_path):
     assert "run/classes/0/means" in names
     for name in names:
         damage(copy := shutil.copy(saved, tmp_path / "copy.h5"), name)
-        with pytest.raises(StoreError, match=rf"copy.h5.*{name.removeprefix('checksums/')}"):
+        column = re.escape(name.removeprefix("checksums/"))
+        with pytest.raises(StoreError, match=f"copy.h5.*{column}"):
             PCX.load(copy).store_.columns_between(0, 300)
 
 
@@ -196,3 +203,59 @@ def test_a_run_of_version_1_gains_checksums_when_it_is_saved(tmp_path):
     damage(tmp_path / "run.h5", "samples/logit")
     with pytest.raises(StoreError, match="checksum"):
         pcx.RelevanceStore.open(tmp_path / "run.h5").read("samples/logit")
+
+
+@pytest.mark.parametrize("heading", ["reviewer", ""])
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [
+        (tables.PREDICTIONS, "index,label,outlier_score,is_outlier"),
+        (tables.AUDITED_SAMPLES, "index,p_value,finding,suggested"),
+        (tables.PROTOTYPE_SCORES, "composite,layer,sparseness"),
+        (tables.OOD_SCORES, "model,detector,ood_set,auroc,auroc_low,auroc_high"),
+        (tables.OOD_SCORES, "model,detector,digits,mean,95% interval"),
+        (tables.EXPLANATION_SCORES, "method,accuracy,deletion,jpeg_score_change"),
+        (tables.EVALUATED_SAMPLES, "method,index,label,prediction,file,part_iou:left wing"),
+    ],
+)
+def test_a_table_with_an_added_column_is_the_users(kind, columns, heading, tmp_path):
+    table, path = pd.DataFrame(1, [0], columns.split(",")), tmp_path / "a.csv"
+    for _ in range(2):
+        tables.write_csv(table, path, kind)
+    table.assign(**{heading: "keep"}).to_csv(path, index=False, encoding="utf-8-sig")
+    with pytest.raises(StoreError, match="left as it is"):
+        tables.write_csv(table, path, kind)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.pdf", "a.svg", "a.jpg"])
+def test_a_figure_that_the_user_saved_is_an_earlier_output(name, tmp_path):
+    figure, _ = style.grid([1], [1], (0, 0))
+    figure.savefig(tmp_path / name)
+    plt.close(figure)
+    assert FIGURE.recognises(tmp_path / name)
+
+
+def test_unsigned_figures_are_known_and_photos_are_not(tmp_path):
+    for name, dpi in (("a.png", 150), ("b.png", 200), ("a.pdf", 200), ("a.svg", 200)):
+        Figure((1, 1)).savefig(tmp_path / name, dpi=dpi)
+        assert FIGURE.recognises(tmp_path / name), name
+    plt.imsave(tmp_path / "photo.png", np.eye(4))
+    Image.new("RGB", (4, 4)).save(tmp_path / "scan.png", dpi=(200, 200))
+    assert not any(FIGURE.recognises(tmp_path / name) for name in ("photo.png", "scan.png"))
+
+
+def test_what_the_user_adds_to_a_run_is_kept(saved, fitted, tiny, tmp_path):
+    with h5py.File(saved, "a") as file:
+        file["mine/notes"], file["count"], file.attrs["author"] = [1, 2], 3, "me"
+        file["far"] = h5py.ExternalLink("missing.h5", "x")
+    fitted().save(saved)
+    PCX.load(saved).mark(0, 0, "valid").save(saved)
+    PCX.load(saved).save(tmp_path / "copy.h5")
+    assert not PCX.load(saved).store_.has("mine/notes")
+    with pytest.warns(UserWarning, match="starting over"):
+        pcx.extract(*tiny[:2], path=saved, overwrite=True)
+    for path in (saved, tmp_path / "copy.h5"):
+        with h5py.File(path) as file:
+            assert list(file["mine/notes"]) == [1, 2] and file["count"][()] == 3
+            assert file.attrs["author"] == "me"
+            assert file.get("far", getlink=True).filename == "missing.h5"

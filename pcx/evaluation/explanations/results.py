@@ -11,7 +11,7 @@ import pandas as pd
 from pcx.data.labels import NO_LABEL
 from pcx.errors import PCXError
 from pcx.support.signed import require_figures, write_figure
-from pcx.support.tables import as_markdown, table_kind
+from pcx.support.tables import as_markdown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,14 +36,6 @@ HEADLINES = {
 }
 
 PLOT_NAMES = ("examples *.png", "parts.png")
-
-
-def _are_mean_scores(columns: set[str]) -> bool:
-    has_scores = bool(columns & HEADLINES.keys() - {"accuracy"})
-    return has_scores and "method" in columns and "index" not in columns
-
-
-EXPLANATION_SCORES = table_kind("a table of methods", _are_mean_scores)
 
 
 class Pictures(NamedTuple):
