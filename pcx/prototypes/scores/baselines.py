@@ -58,9 +58,12 @@ class Mahalanobis:
 
 
 class Scale:
-    """The energy after features are scaled by how concentrated they are (Xu et al. 2024)."""
+    """The energy after features are scaled by how concentrated they are (Xu et al. 2024).
 
-    def __init__(self, percentile: float = 0.85) -> None:
+    The default `percentile` is pytorch-ood's, so that the name means one score in both libraries.
+    """
+
+    def __init__(self, percentile: float = 0.65) -> None:
         self.percentile = percentile
 
     def fit(self, rows: Rows) -> None:
