@@ -6,7 +6,7 @@ from pcx.evaluation.explanations.overlap import coverage, pointing_game
 from pcx.evaluation.explanations.results import ExplanationResults
 from pcx.evaluation.explanations.robustness import jpeg_stability, misalignment
 from pcx.evaluation.explanations.sanity import randomisation
-from pcx.evaluation.metrics import ood_metrics
+from pcx.evaluation.metrics import aurc, ood_metrics
 from pcx.evaluation.ood import ood_benchmark
 from pcx.evaluation.ood_results import OODResults
 from pcx.evaluation.quality import prototype_quality
@@ -14,6 +14,7 @@ from pcx.evaluation.quality import prototype_quality
 __all__ = [
     "ExplanationResults",
     "OODResults",
+    "aurc",
     "coverage",
     "deletion",
     "explanation_benchmark",

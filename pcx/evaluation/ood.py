@@ -1,5 +1,6 @@
 """The OOD benchmark: one pass over the images serves every detector."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 import torch
 from zennit.core import Composite
 
-from pcx.data.classes import Classes
+from pcx.data.classes import Classes, ClassMap, require_matching_labels, require_same_numbering
+from pcx.data.labels import NO_LABEL
+from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, PCXError
 from pcx.evaluation.ood_results import MEAN, OODResults, Scores
@@ -44,7 +47,8 @@ def ood_benchmark(
     ----------
     models : nn.Module, ConceptModel, fitted PCX, or a dict of them by name
     train, test
-        Anything that `PCX.fit` takes. Folders get each model's own preprocessing.
+        Anything that `PCX.fit` takes. Folders get each model's own preprocessing. If `test` has
+        labels that match the classes, `aurc` counts its misclassified samples as errors too.
     ood : dict
         Foreign data sets by name.
     detectors : list, or dict by title
@@ -69,7 +73,7 @@ def ood_benchmark(
     detectors = None if detectors is None else _by_title(detectors)
     if len(models) > 1 and any(map(_is_detector_object, (detectors or {}).values())):
         raise PCXError("A detector object belongs to one model. Benchmark the models one by one.")
-    results = {}
+    results, is_wrong = {}, {}
     for name, given in models.items():
         model = ConceptModel.of(
             given,
@@ -82,19 +86,22 @@ def ood_benchmark(
         )
         folder = Path(cache, quote(name, safe="")) if cache else None
         sets = {"test": test} | {f"ood {title}": data for title, data in ood.items()}
-        for title, (inside, *outside) in _scores(model, train, sets, detectors, folder).items():
+        scores, misclassified = _measure(model, train, sets, detectors, folder)
+        if misclassified is not None:
+            is_wrong[name] = misclassified
+        for title, (inside, *outside) in scores.items():
             results[name, title] = Scores(inside, dict(zip(ood, outside, strict=True)))
-    return OODResults(results, resamples)
+    return OODResults(results, resamples, is_wrong)
 
 
-def _scores(
+def _measure(
     model: ConceptModel,
     train: Any,
     sets: Mapping[str, Any],
     detectors: Mapping[str, Any] | None,
     folder: Path | None,
-) -> dict[str, list[np.ndarray]]:
-    """Each detector's scores for each of the sets."""
+) -> tuple[dict[str, list[np.ndarray]], np.ndarray | None]:
+    """Each detector's scores for each of the sets, and which of the first are misclassified."""
 
     def path_of(title: str) -> Path | None:
         return None if folder is None else folder / f"{quote(title, safe=' ')}.h5"
@@ -127,7 +134,36 @@ def _scores(
             scores[title] = [checked_scores(fitted, rows) for rows in passes]
         else:
             scores[title] = _scores_on_images(detector, training.model, training.source, sources)
-    return scores
+    return scores, _misclassified(passes[0], sources[0], training)
+
+
+def _misclassified(rows: Rows, test: Source, training: Extraction) -> np.ndarray | None:
+    """Which test samples contradict their label. None without labels that match the classes."""
+    labels, classes = rows.table.labels, training.extractor.classes
+    if (labels == NO_LABEL).all():
+        return None
+    try:
+        _require_class_folders(test, training.source, classes)
+        classes.require_known(labels, rows.index)
+        require_matching_labels(labels, rows.prediction)
+    except DataError as problem:
+        warnings.warn(
+            f"aurc counts only OOD samples as errors, as it cannot use the test labels. {problem}",
+            stacklevel=4,
+        )
+        return None
+    return (labels != NO_LABEL) & (labels != rows.prediction)
+
+
+def _require_class_folders(test: Source, train: Source, classes: ClassMap) -> None:
+    """Folders under other names can stand for the classes only if there is one for each."""
+    known, given = train.class_names or classes.names, test.class_names
+    require_same_numbering(known, given)
+    if given and set(given).isdisjoint(known) and len(given) != len(known):
+        raise DataError(
+            f"The test set has {len(given)} folders for {len(known)} classes. Give it one folder "
+            "for each class; they may be empty."
+        )
 
 
 def _scores_on_images(

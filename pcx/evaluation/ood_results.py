@@ -1,7 +1,7 @@
 """What an OOD benchmark has measured."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,21 +36,34 @@ class OODResults:
         For each model and detector, the outlier scores of the test set and of each OOD set.
     resamples : int, default=500
         The number of bootstrap resamples. With 0, the intervals are NaN.
+    is_wrong : dict of str to ndarray of shape (n_test_samples,), optional
+        For each model, which test samples it misclassifies. For a model that is left out, `aurc`
+        counts only the OOD samples as errors.
 
     Attributes
     ----------
     scores : dict of (str, str) to Scores
         The scores as given.
+    is_wrong : dict of str to ndarray of shape (n_test_samples,)
+        As given. `ood_benchmark` leaves out a model if no test labels match its classes.
     table : DataFrame
         A row for each `model`, `detector` and `ood_set`, and for the "mean" of the OOD sets. It
-        has the metrics of `ood_metrics`, each with its 95 % interval in `..._low` and `..._high`.
+        has the metrics of `ood_metrics` and the `aurc` of the test and OOD samples together, each
+        with its 95 % interval in `..._low` and `..._high`.
     """
 
-    def __init__(self, scores: dict[tuple[str, str], Scores], resamples: int = 500) -> None:
-        self.scores = scores
+    def __init__(
+        self,
+        scores: dict[tuple[str, str], Scores],
+        resamples: int = 500,
+        is_wrong: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.scores, self.is_wrong = scores, dict(is_wrong or {})
         rows = []
         for (model, detector), (test, ood) in scores.items():
-            values = resampled(test, list(ood.values()), resamples)
+            values = resampled(
+                test, list(ood.values()), resamples, is_wrong=self.is_wrong.get(model)
+            )
             for name, draws in zip([*ood, MEAN], [*values, values.mean(0)], strict=True):
                 row: dict[str, str | float] = {
                     "model": model,
@@ -71,7 +84,7 @@ class OODResults:
         Parameters
         ----------
         metric : str, default="auroc"
-            One of the metrics of `ood_metrics`.
+            One of the metrics of `ood_metrics`, or "aurc".
 
         Returns
         -------
@@ -103,7 +116,7 @@ class OODResults:
         Parameters
         ----------
         metric : str, default="auroc"
-            One of the metrics of `ood_metrics`.
+            One of the metrics of `ood_metrics`, or "aurc".
 
         Returns
         -------
@@ -118,7 +131,7 @@ class OODResults:
         Parameters
         ----------
         metric : str, default="auroc"
-            One of the metrics of `ood_metrics`.
+            One of the metrics of `ood_metrics`, or "aurc".
 
         Returns
         -------
