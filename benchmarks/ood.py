@@ -1,94 +1,93 @@
-"""The speed of a table of ten detectors, and the default score with held-out classes."""
+"""The time for a table of ten detectors, against pytorch-ood on features that are computed once."""
 
 import numpy as np
 import torch
-from common import arguments, forward_pass, seconds
-from planted import Cases, head_only
-from pytorch_ood import detector
-from sklearn.linear_model import LogisticRegression
+from common import MODELS, arguments, forward_pass, photos, seconds
+from pytorch_ood import api, detector
+from pytorch_ood.metrics import functional
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import default_collate
 
 import pcx
-from pcx import demo
 from pcx.data.images import image_folder
 from pcx.evaluation import ood_benchmark
-from pcx.prototypes.scores.catalogue import BUILT_IN
 
-PEERS = ["ViM", "KNN", "NNGuide", "fDBD", "NCI"]
-TEN = ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "pytorch-ood/Mahalanobis", *PEERS]
-OUTPUTS = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
+OUTPUTS = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]  # Imagenette's classes
 
 
-def one_by_one(model, train, others):
-    """The same ten as pytorch-ood runs them: each with passes of its own."""
-    head = head_only(model.fc.weight.data[OUTPUTS], model.fc.bias.data[OUTPUTS])[1]
-    encoder = nn.Sequential(*list(model.children())[:-1])
-    logits = nn.Sequential(encoder, head)
-    detectors = [
-        *(getattr(detector, name)(logits) for name in TEN[:4]),
-        detector.Mahalanobis(encoder),
-        detector.ViM(encoder, 256, head.weight, head.bias),
-        detector.KNN(encoder),
-        *(getattr(detector, name)(encoder, head) for name in PEERS[2:]),
+def ten_detectors(head, neighbours):
+    """pytorch-ood's detectors without a network, since they are given features or logits."""
+    return [
+        detector.MaxSoftmax(None),
+        detector.EnergyBased(None),
+        detector.MaxLogit(None),
+        detector.Entropy(None),
+        detector.Mahalanobis(None),
+        detector.ViM(None, head.in_features // 2, head.weight, head.bias),
+        detector.KNN(None, k=neighbours),
+        detector.NNGuide(None, head),
+        detector.fDBD(None, head),
+        detector.NCI(None, head),
     ]
-    for one in detectors:
-        if one.requires_fit:
-            one.fit(DataLoader(TensorDataset(*train), 16))
-        with torch.no_grad():
-            for batch in torch.cat(others).split(16):
-                one(batch)
 
 
-def speed(data):
-    def every_third(folder):
-        images = image_folder(data / folder, pcx.Preprocessing())
-        return torch.utils.data.default_collate([images[i] for i in range(0, len(images), 3)])
+@torch.no_grad()
+def peer_table(encoder, head, neighbours, train, test, ood):
+    """pytorch-ood at its best: one forward pass of each image serves all ten. Gives the AUROCs."""
+    training_features = torch.cat(forward_pass(encoder, train[0]))
+    features = torch.cat(forward_pass(encoder, test) + forward_pass(encoder, ood))
+    logits = head(features)
+    labels = torch.cat([torch.zeros(len(test)), -torch.ones(len(ood))]).long()
+    aurocs = []
+    for one in ten_detectors(head, neighbours):
+        if isinstance(one, api.LogitsDetector):
+            scores = one.predict_logits(logits)
+        else:
+            one.fit_features(training_features, train[1])
+            scores = one.predict_features(features)
+        aurocs.append(100 * float(functional.auroc(scores, labels)))
+    return aurocs
 
-    model, train = pcx.load_model("timm/resnet18.tv_in1k"), every_third("imagenette/train")
-    test, objects = every_third("imagenette/test")[0], every_third("ood/objects")[0]
 
-    def table(detectors):
-        options = {"detectors": detectors, "classes": OUTPUTS, "progress": False}
-        return lambda: ood_benchmark(model, train, test, {"objects": objects}, **options)
+def pcx_table(model, detectors, train, test, ood):
+    """The AUROCs from `ood_benchmark`, without the intervals, which pytorch-ood does not give."""
+    options = {"detectors": detectors, "classes": OUTPUTS, "resamples": 0, "progress": False}
+    return ood_benchmark(model, train, test, {"ood": ood}, **options).overview()["ood"].tolist()
 
+
+def split(data, images):
+    """Half of the images are for training, and a quarter each are ordinary and foreign."""
+    folder, count = image_folder(data / "imagenette/train", pcx.Preprocessing()), images // 2
+    train = default_collate([folder[i * len(folder) // count] for i in range(count)])
+    test = photos(data / "imagenette/test", images // 4)
+    return train, test, photos(data / "ood/objects", images // 4)
+
+
+def main(options):
+    train, test, ood = sets = split(options.data, options.images)
+    model = pcx.load_model(MODELS["resnet18"][0]).eval()
+    encoder = nn.Sequential(*list(model.children())[:-1])
+    head = nn.Linear(model.fc.in_features, len(OUTPUTS)).requires_grad_(False)
+    head.load_state_dict({name: values[OUTPUTS] for name, values in model.fc.state_dict().items()})
+    neighbours = min(50, len(train[0]) // 2)  # KNN's default, unless the images are too few
+    names = [type(one).__name__ for one in ten_detectors(head, neighbours)]
+    same_ten = {name: (name, {"k": neighbours} if name == "KNN" else {}) for name in names}
     jobs = {
-        "forward": lambda: forward_pass(model, torch.cat([train[0], test, objects])),
-        "own": table([*BUILT_IN, *PEERS[:3]]),
-        "same": table(TEN),
-        "peer": lambda: one_by_one(model, train, [test, objects]),
+        "One forward pass": lambda: forward_pass(model, torch.cat([train[0], test, ood])),
+        "pytorch-ood, its ten": lambda: peer_table(encoder, head, neighbours, *sets),
+        "pcx, the same ten": lambda: pcx_table(model, same_ten, *sets),
+        "pcx, its built-in scores": lambda: pcx_table(model, None, *sets),
     }
-    time = seconds(jobs, 1)
-    print(
-        f"Ten detectors: {time['own'] / time['forward']:.2f}x one forward pass; "
-        f"pytorch-ood's ten: {time['peer'] / time['same']:.1f}x as fast as one by one"
-    )
-
-
-def held_out_classes(name, train, test, known, build, layer):
-    """Three draws of `known` classes to train on; the other classes' test samples are OOD."""
-    tables = []
-    for seed in range(3):
-        classes = np.sort(np.random.default_rng(seed).permutation(int(train[1].max()) + 1)[:known])
-        inside, fitting = np.isin(test[1], classes), np.isin(train[1], classes)
-        data = train[0][fitting], torch.tensor(classes.searchsorted(np.asarray(train[1])[fitting]))
-        sets = data, test[0][inside], {"others": test[0][~inside]}
-        results = ood_benchmark(
-            build(*data), *sets, detectors=[*BUILT_IN, *PEERS], layer=layer, progress=False
-        )
-        tables.append(results.overview().set_index("detector")["mean"])
-    print(name, (sum(tables) / 3).round(2).to_dict())
-
-
-def linear_head(x, y):
-    head = LogisticRegression(C=0.1, max_iter=500).fit(x, y)
-    return head_only(head.coef_, head.intercept_)
+    # This also warms both sides up. With fewer training images than features, pytorch-ood's
+    # Mahalanobis inverts a singular covariance, so rounding can make its two AUROCs differ.
+    theirs, ours = jobs["pytorch-ood, its ten"](), jobs["pcx, the same ten"]()
+    for name, pair in zip(names, np.column_stack([theirs, ours]), strict=True):
+        print(f"{name}: AUROC {pair[0]:.2f} from pytorch-ood, {pair[1]:.2f} from pcx")
+    times = seconds(jobs, options.rounds)
+    for name, time in times.items():
+        ratio = time / times["pytorch-ood, its ten"]
+        print(f"{name}: {time:.1f} s, {ratio:.2f}x pytorch-ood's time")
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__)
-    speed(options.data)
-    _, x, y = Cases(options).bird_features()
-    held_out_classes("Birds", (x[:600], y[:600]), (x[600:], y[600:]), 14, linear_head, "0")
-    small = lambda x, y: demo.train(x, y, progress=False)  # noqa: E731
-    held_out_classes("Fashion-MNIST", demo.load("train"), demo.load("test"), 6, small, None)
+    main(arguments(__doc__, images=1200, rounds=3))
