@@ -152,7 +152,7 @@ def test_ood_and_evaluate(command, own_model, folder, tmp_path):
     )
     assert "PCX-GMM" in output
     assert pd.read_csv("t.csv").shape == (20, 21)
-    assert len(list((tmp_path / "p").iterdir())) == 9
+    assert len(list((tmp_path / "p").iterdir())) == 11
     assert "no such folder" in command("ood", *data, "--ood", "nowhere", fails=True)
     command("evaluate", *data, "--composite", "epsilon", "--test-samples", 8, "--out", "t.md")
     assert "faithfulness" in (tmp_path / "t.md").read_text()
