@@ -1,7 +1,8 @@
 """The one cache for all that is made from a model."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
@@ -27,12 +28,27 @@ class WeightCache:
         self._state_by_buffer: State = {}  # slower to read, but it tells what has changed
         self._written: set[Place] = set()  # what the model only notes down as it runs
         self._values: dict[Hashable, Any] = {}
+        self._compared: set[int] | None = None  # the ids of models, while `following_once`
+
+    @contextmanager
+    def following_once(self) -> Iterator[None]:
+        """Within this, only the first `follow` reads the weights. Other threads wait."""
+        with self.lock:
+            outer = self._compared
+            self._compared = set() if outer is None else outer
+            try:
+                yield
+            finally:
+                self._compared = outer
 
     def follow(self, model: nn.Module) -> None:
         """Forget everything if the model has changed since the last call."""
         try:
             with self.lock:
-                self._compare(unwrap(model))
+                if self._compared is None or id(model) not in self._compared:
+                    self._compare(unwrap(model))
+                if self._compared is not None:
+                    self._compared.add(id(model))
         except RuntimeError as error:
             if is_out_of_memory(error):  # the checksums need far less room than a copy
                 raise ModelError(NO_ROOM) from error
@@ -52,9 +68,12 @@ class WeightCache:
         self._state_by_buffer, self._written = now, written
 
     def _written_by_forward(self) -> set[Place]:
-        engines = (value for value in self._values.values() if isinstance(value, Engine))
-        engine = next(engines, None)
-        return set() if engine is None else written_by_forward(engine)
+        engines = self.engines()
+        return written_by_forward(engines[0]) if engines else set()
+
+    def engines(self) -> list[Engine]:
+        with self.lock:
+            return [value for value in self._values.values() if isinstance(value, Engine)]
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self.lock:

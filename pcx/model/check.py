@@ -10,6 +10,7 @@ from pcx.data.batches import take, with_shared
 from pcx.errors import ModelError
 from pcx.model.concept_model import ConceptModel
 from pcx.relevance.engine import one_hot
+from pcx.relevance.graph import RecurrentLayerError
 from pcx.relevance.private import own_torch_state
 
 _SAMPLES = 4  # every layer's output is kept, so memory sets the limit
@@ -39,12 +40,12 @@ def check(
         A row for each layer, in running order: `layer`, `type`, `shape` (of one sample),
         `concepts`, `share` (of the predicted logits that reaches the layer; biases absorb the
         rest), `bypassed` (by a skip connection or a parallel branch) and `default` (whether
-        `layer=None` chooses it).
+        `layer=None` chooses it). Layers below an LSTM or GRU are left out.
 
     Raises
     ------
     UnsupportedOperationError
-        If an operation between input and logits has no rule.
+        If any other operation between input and logits has no rule.
 
     Examples
     --------
@@ -67,7 +68,14 @@ def check(
     by_site = {layer.site: layer for layer in [*engine.layers.usable(), *defaults, *named]}
     layers = [by_site[site] for site in engine.layers.site_info if site in by_site]
     with own_torch_state(engine.device):
-        trace = engine.forward(inputs, layers, to_input=True)
+        try:
+            trace = engine.forward(inputs, layers, to_input=True)
+        except RecurrentLayerError:
+            out_of_reach = engine.layers.below_recurrence - {layer.site for layer in named}
+            layers = [layer for layer in layers if layer.site not in out_of_reach]
+            if not layers:
+                raise
+            trace = engine.forward(inputs, layers)
         candidates = trace.logits.detach()
         if concept_model.class_map is not None:
             outputs = concept_model.class_map.output_array

@@ -325,16 +325,21 @@ class ConceptModel:
             The explained targets of one batch, in the order of the data. Without labels, a
             sample that gives NaN has one row of NaN, with the prediction -1.
         """
+        yield from self._lazy_rows(data, target, **keep)
+
+    def _lazy_rows(self, data: Any, target: Target, **keep: bool) -> Iterator[Rows]:
+        """Check the model now, and pass over the data when the rows are asked for."""
         labelled = target == "label"
-        source = data if isinstance(data, Source) else self.open(data, labelled)
-        model = self if self.class_map is not None else self.adapted(source, labelled)
-        extractor = model.extractor(source.example(), **keep)
+        with self._cache.following_once():
+            source = data if isinstance(data, Source) else self.open(data, labelled)
+            model = self if self.class_map is not None else self.adapted(source, labelled)
+            extractor = model.extractor(source.example(), **keep)
         names = [layer.name for layer in extractor.layers]
         work = partial(extractor.columns, target=target)
         if not labelled:
             work = partial(with_invalid_rows, work)
-        for _, columns in model.run(source, work, "Explaining", extractor.engine.device):
-            yield Rows(MemoryTable(columns, names, model.depths))
+        results = model.run(source, work, "Explaining", extractor.engine.device)
+        return (Rows(MemoryTable(columns, names, model.depths)) for _, columns in results)
 
     def run(
         self,

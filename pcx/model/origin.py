@@ -15,8 +15,9 @@ from pcx.model.tasks import Classification, Task, task_class_names
 from pcx.relevance.bases import Directions
 from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
+from pcx.relevance.network import Network
 from pcx.relevance.private import weights_digest
-from pcx.relevance.probe import Probe, behaves_as, starts_with
+from pcx.relevance.probe import Probe, are_of_one_model, behaves_as, starts_with
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
@@ -85,15 +86,29 @@ class Origin:
         require_match(self.fingerprint, {"weights": digest}, self.path, REFIT)
 
     def require_behaviour(self, engine: Engine, remedy: str = REFIT) -> None:
-        if not isinstance(self.probe, list):
-            require_probe(engine, self.probe, self.path, remedy)
-        elif not starts_with(engine, self.input_shape, self.probe):
+        self.require_network(engine.network, remedy)
+
+    def require_network(self, network: Network, remedy: str = REFIT) -> None:
+        if isinstance(self.probe, list):
+            is_alike = starts_with(network, self.input_shape, self.probe)
+        else:
+            is_alike = self.probe is None or behaves_as(network, self.probe)
+        if not is_alike:
             raise _other_behaviour(self.path, remedy)
+
+    def compare_probes(self, other: "Origin") -> bool:
+        """Refuse to have come from another model than `other`. False if the probes cannot tell."""
+        if not (isinstance(self.probe, dict) and isinstance(other.probe, dict)):
+            return False
+        verdict = are_of_one_model(self.probe, other.probe)
+        if verdict is False:
+            raise _other_behaviour(self.path, REFIT)
+        return verdict is not None
 
 
 def require_probe(engine: Engine, probe: Probe | None, path: Path, remedy: str) -> None:
     """Refuse a model that does not behave as the one whose results are at `path`."""
-    if probe is not None and not behaves_as(engine, probe):
+    if probe is not None and not behaves_as(engine.network, probe):
         raise _other_behaviour(path, remedy)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from pcx.data.display import Display
@@ -16,6 +17,8 @@ from pcx.errors import PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT, Origin
 from pcx.model.tasks import task_of
+from pcx.relevance.network import Network
+from pcx.relevance.private import private_copy
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
@@ -42,8 +45,28 @@ def model_of_store(model: Any, store: RelevanceStore, **settings: Any) -> Concep
         _require_same_outputs(settings["classes"], store)
     if isinstance(bound.model, nn.Module):
         bound.origin.require_settings(bound.composite, task_of(bound.task), definitions)
-        bound.origin.require_weights(bound.digest())
+        _require_made_by(bound, bound.origin)
     return bound
+
+
+def _require_made_by(model: ConceptModel, *origins: Origin) -> None:
+    """Refuse a model whose weights or behaviour differ from those behind any of the stores."""
+    digest = model.digest()
+    for origin in origins:
+        origin.require_weights(digest)
+    with model._cache.lock:
+        network = _network_of(model)
+        for origin in origins:
+            origin.require_network(network)
+
+
+def _network_of(model: ConceptModel) -> Network:
+    """Any private copy will do. A new one is not kept, since no real batch has checked it."""
+    for engine in model._cache.engines():
+        if model.output in (None, engine.network.output):
+            return engine.network
+    with torch.inference_mode(False):
+        return Network(private_copy(model.module, model.device), "input_x_gradient", model.output)
 
 
 def rows_of(
@@ -51,13 +74,18 @@ def rows_of(
 ) -> tuple[Rows, np.ndarray | None]:
     """The predictions of a run's model, and their image files. A store spares the pass."""
     if not isinstance(data, RelevanceStore):
-        source = model.open(data)
-        rows = joined_rows(list(model.rows(source, keep_outputs=keep_outputs)))
+        with model._cache.following_once():
+            source = model.open(data)
+            batches = model._lazy_rows(source, "prediction", keep_outputs=keep_outputs)
+        rows = joined_rows(list(batches))
         return rows, np.array(source.files, object)[rows.index] if source.files else None
     assert model.origin is not None and model.expectations is not None
     keys = ("weights", "composite", "classes", "task", "output")
     made_with = {key: model.origin.fingerprint.get(key) for key in keys}
     require_match(data.fingerprint, made_with, data.path, REFIT)
+    origin = Origin.of(data)
+    if not origin.compare_probes(model.origin) and isinstance(model.model, nn.Module):
+        _require_made_by(model, model.origin, origin)
     rows = data.rows(model.layers)
     for layer in rows.layers:
         stored, needed = (

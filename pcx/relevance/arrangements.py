@@ -56,6 +56,21 @@ class States(Arrangement):
         return torch.cat([rows[: self.start], used, rows[self.stop :]])
 
 
+@dataclass(frozen=True, eq=False)
+class Reordered(Arrangement):
+    """After the arrangement `first`, the samples lie in `rows` along `axis`."""
+
+    first: Arrangement
+    axis: int
+    rows: Tensor
+
+    def apply(self, tensor: Tensor, samples: int) -> Tensor:
+        return self.first.apply(tensor, samples).index_select(self.axis, self.rows)
+
+    def undo(self, values: Tensor, original: Tensor) -> Tensor:
+        return self.first.undo(values.index_select(self.axis, self.rows.argsort()), original)
+
+
 def used_states(state: Tensor, logits: Tensor) -> States:
     """Find the rows of a final state that the logits depend on."""
     weights = torch.linspace(1, 2, logits.shape[1]).to(logits).expand_as(logits)

@@ -11,6 +11,7 @@ CHANNELS = -1  # the origin of what a layer has made; any other origin is an axi
 
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _CELLS = frozenset(f"{name}_cell" for name in _RECURRENT)
+RECURRENT_LAYERS = _RECURRENT | _CELLS
 _EMBEDDINGS = frozenset({"embedding", "embedding_bag"})
 _RESHAPES = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -78,7 +79,7 @@ class AxisTracer:
         self._layers_run = layers_run
         nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
         source, layout = max(operation.sources, key=_how_telling)
-        if name in _RECURRENT | _CELLS:
+        if name in RECURRENT_LAYERS:
             self.recurrent_nodes += nodes
             self._note_read(*operation.sources[0], -1)
             return [_recurrent(name, place, output) for place, output in enumerate(outputs)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pcx.data.batches import Inputs, main_input
-from pcx.errors import ModelError, UnsupportedOperationError
+from pcx.errors import DataError, ModelError, UnsupportedOperationError
 from pcx.relevance import graph
 from pcx.relevance.bases import part_of
 from pcx.relevance.engine import Engine
@@ -26,6 +26,11 @@ class Propagation:
     def __init__(self, engine: Engine, inputs: Inputs, layers: Mapping[str, Layer]) -> None:
         self.engine, self.layers = engine, layers
         self.trace = engine.forward(inputs, list(layers.values()), to_input=True)
+        if not self.trace.logits.isfinite().all():
+            raise DataError(
+                "This input gives NaN or infinite values, so it has no heatmap. Check the input "
+                "and the model's weights."
+            )
         network = engine.network
         is_embedded = not main_input(inputs).is_floating_point() and network.integer_scale is None
         self._channel_axis = -1 if is_embedded else network.input_axis

@@ -13,11 +13,14 @@ from zennit.core import Composite
 from pcx.data.batches import Inputs, SharedKey, main_input, map_tensors, take, with_shared
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.relevance import graph
+from pcx.relevance.arrangements import Arrangement, Reordered
 from pcx.relevance.bases import relevance_of
 from pcx.relevance.composites import ACTIVATION_SCORES
+from pcx.relevance.independence import require_independent
 from pcx.relevance.keys import require_read, shared_keys
 from pcx.relevance.layers import Layer, Layers
-from pcx.relevance.network import Network, Taps, Trace
+from pcx.relevance.network import Network, Site, Taps, Trace
+from pcx.relevance.order import ReorderedBatchError, rows_of_samples
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
 from pcx.relevance.signature import MODEL_FAULTS, parts_of
@@ -77,6 +80,7 @@ class Engine:
             trace = self._survey(pair, expected)
             if not (trace.source.requires_grad or trace.source.is_complex()):
                 trace = self._survey_as_floats(pair, expected) or trace
+            require_independent(network, pair, expected)
             network.input_axis = trace.axes.input_axis(main_input(pair))
             self.layers = Layers(network, trace, pair, declared)
             network.arrangements = self.layers.arrangements()
@@ -180,11 +184,38 @@ class Engine:
         to_input: bool = False,
         taps: Taps | None = None,
     ) -> Trace:
-        """Call this, and use its result, inside `own_torch_state`."""
-        dtype = None if to_input else self.dtype
+        """Call this, and use its result, inside `own_torch_state`.
+
+        The recorded layers have their samples in the order of `inputs`, whatever the model does.
+        """
+        trace = self._forward(inputs, layers, to_input, taps)
+        if not trace.may_be_reordered:
+            return trace
+        if taps is not None:  # summaries have no gradient to find their samples by
+            raise ReorderedBatchError
+        arrangements: dict[Site, Arrangement] = {}
+        for layer in layers:
+            axis = layer.batch_axis or 0
+            rows = rows_of_samples(trace.logits, trace.recorded[layer.site], axis)
+            arrangements[layer.site] = Reordered(layer.arrangement, axis, rows.to(self.device))
+        return self._forward(inputs, layers, to_input, None, arrangements) if layers else trace
+
+    def _forward(
+        self,
+        inputs: Inputs,
+        layers: Sequence[Layer],
+        to_input: bool,
+        taps: Taps | None,
+        arrangements: Mapping[Site, Arrangement] | None = None,
+    ) -> Trace:
         try:
             trace = self.network.forward(
-                inputs, [layer.site for layer in layers], to_input=to_input, dtype=dtype, taps=taps
+                inputs,
+                [layer.site for layer in layers],
+                to_input=to_input,
+                dtype=None if to_input else self.dtype,
+                taps=taps,
+                arrangements=arrangements,
             )
         except MODEL_FAULTS as error:
             if isinstance(error, PCXError) or is_out_of_memory(error):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from graphlib import TopologicalSorter
 from typing import Any
@@ -29,6 +29,20 @@ _LINEAR = re.compile(
 _BILINEAR = re.compile(
     r"mul|div|b?mm|mv|dot|addmm|baddbmm|linear|matmul|(mps|mkldnn)?convolution\w*|scaleddotproduct\w+"
 )
+
+
+class RecurrentLayerError(UnsupportedOperationError):
+    """Relevance would pass through a recurrent layer."""
+
+
+def mark_recurrent(nodes: Iterable[Any]) -> None:
+    """Note a recurrent layer's outputs. Autograd shows only the steps that it consists of."""
+    for node in filter(None, nodes):
+        node.metadata["recurrent"] = True
+
+
+def _is_recurrent(node: Any) -> bool:
+    return "recurrent" in node.metadata
 
 
 @cache
@@ -89,8 +103,15 @@ def lacks_rule(node: Any) -> bool:
 
 def require_rules(top: Node) -> None:
     """Refuse a pass whose relevance would go through an operation as a plain gradient."""
-    for node in below(top):
+    nodes = below(top)
+    for node in nodes:
         if lacks_rule(node):
+            if any(map(_is_recurrent, nodes)):
+                raise RecurrentLayerError(
+                    "Relevance reaches a recurrent layer (LSTM, GRU or RNN), which has no rule. "
+                    "Choose its output or a layer after it, as pcx.check lists them. There are no "
+                    "heatmaps through it."
+                )
             written = _operation(node.name())
             name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", written).lower()
             raise UnsupportedOperationError(

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcx.relevance import operations
-from pcx.relevance.axes import AxisTracer, Operation
+from pcx.relevance import graph, operations
+from pcx.relevance.axes import RECURRENT_LAYERS, AxisTracer, Operation
 from pcx.relevance.composites import SITES, WEIGHTED, RuleBook
 from pcx.relevance.folding import Folds
 from pcx.relevance.kernels import Kernels
 from pcx.relevance.operations import GATES, RULES, Call
+from pcx.relevance.order import may_reorder
 from pcx.relevance.overrides import PlainPass, cuts_gradient, left_attached, straight_through
 from pcx.relevance.roles import (
     Gate,
@@ -60,6 +61,7 @@ class Interpreter(PlainPass):
         kernels: Kernels | None,
         dtype: torch.dtype | None,
         to_input: bool,
+        samples: int = 1,
     ) -> None:
         super().__init__(keep_precision=dtype is not None)
         self.rules = rules
@@ -69,6 +71,8 @@ class Interpreter(PlainPass):
         self.kernels = kernels
         self.axes: AxisTracer | None = None  # only a survey follows the channels
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
+        self.samples = samples
+        self.may_have_reordered = False
         self.paused = False
         self.layers_run = 0
         self.last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None
@@ -102,6 +106,8 @@ class Interpreter(PlainPass):
             return left_attached(call.input) if attached else call.run()
         if name in ("numpy", "array"):
             return call.constant(0, "input").run()
+        if not self.may_have_reordered:
+            self.may_have_reordered = may_reorder(name, call, read[0], self.samples)
         if name == "add":
             call = straight_through(call)
         if name in WEIGHTED:
@@ -114,6 +120,8 @@ class Interpreter(PlainPass):
         output = self._run(name, call, data, in_place)
         if self.layers_run and _compares_with_centres(name, data, output):
             self.layers_run += 1
+        if name in RECURRENT_LAYERS:
+            graph.mark_recurrent(each.grad_fn for each in tensors_in([output]))
         written = read[0] if name == "setitem" else output
         self._assign_roles(name, call, data, written, role, in_place)
         return output

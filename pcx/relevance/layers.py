@@ -116,7 +116,9 @@ class Layers:
         self.all = {site: layer for site, layer in self._by_site.items() if site.part != INPUT}
         below_layer = paths.beneath(trace.axes.layer_nodes)
         self._hidden = {site for site, node in nodes.items() if node in below_layer}
-        self._defaults = self._carriers(paths, nodes, paths.beneath(trace.axes.recurrent_nodes))
+        below_recurrence = paths.beneath(trace.axes.recurrent_nodes)
+        self.below_recurrence = {site for site, node in nodes.items() if node in below_recurrence}
+        self._defaults = self._carriers(paths, nodes)
 
     def _name(self, site: Site) -> str:
         call = f"@{site.call}" if self.calls[site.module] > 1 else ""
@@ -135,7 +137,12 @@ class Layers:
 
     @property
     def has_default(self) -> bool:
-        return self._declared is not None or bool(self.hidden() and self._defaults)
+        return self._declared is not None or (self._has_hidden_layer() and bool(self._defaults))
+
+    def _has_hidden_layer(self) -> bool:
+        """What a dense layer reads counts too, unless it is only the model's input."""
+        layouts = [self.site_info[layer.site].role.layout for layer in self._defaults]
+        return bool(self.hidden()) or not all(layout.is_raw for layout in layouts)
 
     def defaults(self) -> list[Layer]:
         """The last feature map that all paths cross; without feature maps, the last hidden layer.
@@ -144,10 +151,11 @@ class Layers:
         """
         if self._declared is not None:
             return [self._by_site[self._site(self._declared)]]
-        if not self.hidden():
+        if not self._has_hidden_layer():
             raise ModelError(
-                "No module of this model returns a hidden layer that the logits depend on. "
-                "Wrap the layer to explain in a module, such as nn.Identity(), and name it."
+                "No module of this model returns a hidden layer that the logits depend on, with "
+                "an axis of samples. Wrap the layer to explain in a module, such as "
+                "nn.Identity(), and name it."
             )
         if not self._defaults:
             raise ModelError(
@@ -167,9 +175,7 @@ class Layers:
             )
         return layers[0]
 
-    def _carriers(
-        self, paths: Paths, nodes: dict[Site, Node], below_recurrence: set[Node]
-    ) -> list[Layer]:
+    def _carriers(self, paths: Paths, nodes: dict[Site, Node]) -> list[Layer]:
         """Find the best layers that together carry all relevance, each part of it once."""
         hidden = [
             layer
@@ -179,7 +185,7 @@ class Layers:
         order = {site: place for place, site in enumerate(self._by_site)}
         hidden.sort(key=lambda layer: self._merit(layer, order))
         # Relevance cannot pass a recurrent layer, and preprocessing has no concepts.
-        within_reach = [x for x in hidden if nodes[x.site] not in below_recurrence]
+        within_reach = [x for x in hidden if x.site not in self.below_recurrence]
         learned = [x for x in within_reach if not self.site_info[x.site].role.layout.is_raw]
         outputs = [layer for layer in learned if layer.site.part != INPUT]
         for candidates in (outputs, learned, within_reach, hidden):

@@ -62,6 +62,7 @@ class Trace:
     site_info: dict[Site, SiteInfo] = field(default_factory=dict)  # only in a survey
     axes: AxisTracer = field(default_factory=AxisTracer)  # likewise
     layers_run: int = 0
+    may_be_reordered: bool = False  # whether a layer's rows may be in another order than the logits
     last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
 
@@ -114,18 +115,22 @@ class Network:
         dtype: torch.dtype | None = None,
         intervention: Any = None,
         taps: Taps | None = None,
+        arrangements: Mapping[Site, Arrangement] | None = None,
     ) -> Trace:
         """Run the model and record `sites`; None surveys them all.
 
         Gradients start at the earliest recorded site unless `to_input` is set; everything below
         runs as plain inference. `dtype` is a lower precision to compute in. An `intervention`
         is a context around the pass, whose `edit` replaces the recorded tensor. `taps` summarise
-        other sites on the way, with no gradient.
+        other sites on the way, with no gradient. `arrangements` replace those of the survey.
         """
         wanted = None if sites is None else set(sites)
+        arranged = self.arrangements if arrangements is None else arrangements
         while True:
             try:
-                return self._forward(inputs, wanted, to_input, dtype, intervention, taps or {})
+                return self._forward(
+                    inputs, wanted, to_input, dtype, intervention, taps or {}, arranged
+                )
             except FoldsChanged:
                 self.kernels.clear()
 
@@ -137,16 +142,17 @@ class Network:
         dtype: torch.dtype | None,
         intervention: Any,
         taps: Taps,
+        arrangements: Mapping[Site, Arrangement],
     ) -> Trace:
         once = sites is None or not (sites or to_input)  # a survey or a probe
         kernels = None if once else self.kernels
-        mode = Interpreter(self.rules, self.folds, kernels, dtype, to_input)
+        samples = len(main_input(inputs))
+        mode = Interpreter(self.rules, self.folds, kernels, dtype, to_input, samples)
         trace = Trace()
         if sites is None:
             mode.axes = trace.axes
         inputs, trace.source = self._with_roles(inputs, to_input, sites is None)
-        samples = len(trace.source)
-        recorder = _Recorder(self, trace, mode, sites, intervention, taps, samples)
+        recorder = _Recorder(self, trace, mode, sites, intervention, taps, arrangements, samples)
         with ExitStack() as stack:
             stack.callback(mode.saved.release)
             if self.rules.watches_modules:
@@ -163,6 +169,7 @@ class Network:
         trace.returned = scores
         trace.logits = class_scores(scores, mode.squashed, mode.layers_run)
         trace.layers_run = mode.layers_run
+        trace.may_be_reordered = mode.may_have_reordered
         trace.last_dense = mode.last_dense
         if mode.embedded is not None and not trace.source.is_floating_point():
             trace.source = mode.embedded
@@ -248,6 +255,7 @@ class _Recorder:
     sites: set[Site] | None
     intervention: Any
     taps: Taps
+    arrangements: Mapping[Site, Arrangement]
     samples: int
     _first_sites: dict[Any, Site] = field(default_factory=dict)
 
@@ -275,7 +283,7 @@ class _Recorder:
             for part, tensor in module_parts(output).items():
                 site, is_alias = Site(name, call, part), any(tensor is each for each in args)
                 if site in self.taps:
-                    arrangement = self.network.arrangements.get(site, AS_RETURNED)
+                    arrangement = self.arrangements.get(site, AS_RETURNED)
                     arranged = arrangement.apply(tensor.detach(), self.samples)
                     self.trace.tapped[site] = self.taps[site](arranged)
                 if self._wants(site, tensor) and (self.network.may_split_aliases or not is_alias):
@@ -287,7 +295,7 @@ class _Recorder:
 
     def _keep(self, site: Site, tensor: Tensor) -> Tensor:
         """One copy stays as it is; the model goes on with another, perhaps in place."""
-        role, arrangement = role_of(tensor), self.network.arrangements.get(site, AS_RETURNED)
+        role, arrangement = role_of(tensor), self.arrangements.get(site, AS_RETURNED)
         kept = assign(arrangement.apply(tensor, self.samples).clone().requires_grad_(), role)
         edited = kept if self.intervention is None else self.intervention.edit(kept)
         handed_on = assign(arrangement.undo(edited, tensor).clone(), role)

@@ -40,6 +40,11 @@ def private_copy(model: nn.Module, device: str | torch.device | None) -> nn.Modu
     model = unwrap(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript hides its layers. Pass the nn.Module that was scripted.")
+    if any(_is_quantised(module) for module in model.modules()):
+        raise ModelError(
+            "The model is quantised, and relevance cannot pass its integer layers. Pass the model "
+            "as it was before quantisation."
+        )
     target = _usable(device if device is not None else device_of(model))
     is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
     to_float32 = not (is_double and _has_float64(target))
@@ -82,6 +87,12 @@ def unwrapped_copy(model: nn.Module, place: Callable[[Tensor], Tensor] | None = 
             if unwrap(child) is not child:
                 setattr(module, name, unwrap(child))
     return private
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    """The integer weights of a quantised layer are packed in an opaque object."""
+    packed = (value for value in vars(module).values() if isinstance(value, torch.ScriptObject))
+    return any("quantized" in value._type().qualified_name() for value in packed)
 
 
 def _usable(device: str | torch.device) -> torch.device:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.errors import PCXError
 from pcx.relevance.engine import Engine
+from pcx.relevance.network import Network
 from pcx.relevance.private import is_out_of_memory, own_torch_state
 from pcx.relevance.state import Place, differences, state_of
 
@@ -35,6 +36,8 @@ class Probe(TypedDict):
     options: dict[str, Any]  # the inputs that are no tensors
     device: str
     logits: list[float]
+    # For values from 0 to 1, whatever the data. With these, probes compare without a model.
+    unit_logits: NotRequired[list[float] | None]
 
 
 def probe_of(engine: Engine, example: Inputs) -> Probe | None:
@@ -43,22 +46,41 @@ def probe_of(engine: Engine, example: Inputs) -> Probe | None:
     samples = len(main_input(example))
     tensors = {name: _recipe(x, samples) for name, x in inputs.items() if isinstance(x, Tensor)}
     options = {name: x for name, x in inputs.items() if isinstance(x, str | int | float | None)}
-    logits = _logits(engine, _made_up(tensors, options))
+    logits = _logits(engine.network, _made_up(tensors, options))
     if logits is None:
         return None
-    return Probe(tensors=tensors, options=options, device=engine.device.type, logits=logits)
+    return Probe(
+        tensors=tensors,
+        options=options,
+        device=engine.device.type,
+        logits=logits,
+        unit_logits=_logits(engine.network, _made_up(_in_unit_range(tensors), options)),
+    )
 
 
-def behaves_as(engine: Engine, probe: Probe) -> bool:
+def are_of_one_model(first: Probe, second: Probe) -> bool | None:
+    """Say whether two probes show the same behaviour. None if they have no inputs in common."""
+    if first["options"] != second["options"]:
+        return None
+    tolerance = _tolerance(first["device"], second["device"])
+    if first["tensors"] == second["tensors"]:
+        return _are_close(first["logits"], second["logits"], tolerance)
+    ours, theirs = first.get("unit_logits"), second.get("unit_logits")
+    if ours and theirs and _in_unit_range(first["tensors"]) == _in_unit_range(second["tensors"]):
+        return _are_close(ours, theirs, tolerance)
+    return None
+
+
+def behaves_as(network: Network, probe: Probe) -> bool:
     """Say whether a model gives the logits that the probed one gave, apart from rounding."""
-    logits = _logits(engine, _made_up(probe["tensors"], probe["options"]))
-    tolerance = 1e-4 if engine.device.type == probe["device"] else 1e-3
+    logits = _logits(network, _made_up(probe["tensors"], probe["options"]))
+    tolerance = _tolerance(network.device.type, probe["device"])
     return logits is not None and _are_close(logits, probe["logits"], tolerance)
 
 
-def starts_with(engine: Engine, shape: Sequence[int], first_logits: list[float]) -> bool:
+def starts_with(network: Network, shape: Sequence[int], first_logits: list[float]) -> bool:
     """Compare with a probe of format version 1: the first logits for one wave of this shape."""
-    logits = _logits(engine, _wave([1, *shape]))
+    logits = _logits(network, _wave([1, *shape]))
     return logits is None or _are_close(logits[: len(first_logits)], first_logits, 1e-2)
 
 
@@ -87,6 +109,14 @@ def _recipe(x: Tensor, samples: int) -> Recipe:
     return Recipe(shape=shape, dtype=str(x.dtype).removeprefix("torch."), low=low, high=high)
 
 
+def _in_unit_range(tensors: dict[str, Recipe]) -> dict[str, Recipe]:
+    return {name: {**recipe, "low": 0.0, "high": 1.0} for name, recipe in tensors.items()}
+
+
+def _tolerance(device: str, other_device: str) -> float:
+    return 1e-4 if device == other_device else 1e-3
+
+
 def _wave(shape: Sequence[int]) -> Tensor:
     return torch.arange(math.prod(shape), dtype=torch.float64).mul(0.37).sin().view(tuple(shape))
 
@@ -102,10 +132,10 @@ def _made_up(tensors: dict[str, Recipe], options: dict[str, Any]) -> Inputs:
     return inputs.get(_ONLY_INPUT, inputs | options)
 
 
-def _logits(engine: Engine, inputs: Inputs) -> list[float] | None:
-    with own_torch_state(engine.device):
+def _logits(network: Network, inputs: Inputs) -> list[float] | None:
+    with own_torch_state(network.device):
         try:
-            logits = engine.network.forward(inputs, []).logits
+            logits = network.forward(inputs, []).logits
         except _REFUSALS as error:
             if is_out_of_memory(error):
                 raise

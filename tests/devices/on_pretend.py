@@ -140,9 +140,36 @@ def test_masks_and_classes_on_the_device_or_in_float64(nets):
     np.testing.assert_equal(swapped.predict(X).label, 1 - Y.numpy())
 
 
-def test_a_float64_model_is_refused_by_name(nets):
-    with pytest.raises(PCXError, match=r"float64.*'cpu'"):
-        PCX(copy.deepcopy(nets[1]).double(), device=NAME).fit(DATA)
+def test_a_float64_model_runs_in_float32_and_stays_as_it_is(nets, runs):
+    net = copy.deepcopy(nets[1]).double()
+    run = PCX(net, n_prototypes=1, device=NAME).fit(DATA)
+    network = run.concept_model_.engine(X[:2]).network
+    assert (network.device.type, network.dtype) == (NAME, torch.float32)
+    assert_close(run.store_.vectors(), runs[1].store_.vectors())
+    assert all(weight.is_cpu and weight.dtype == torch.float64 for weight in net.parameters())
+
+
+def test_at_most_two_copies_of_the_weights_stay_on_the_device(runs):
+    """`runs` has already made the constants that all models share."""
+    torch.default_generator.manual_seed(0)
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 96, 3), nn.BatchNorm2d(96), nn.ReLU()),
+        *(nn.Conv2d(96, 96, 9), nn.BatchNorm2d(96), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 2)),
+    )
+    net.eval().to(NAME)
+    weights = sum(tensor.nbytes for tensor in net.state_dict().values())
+    gc.collect()
+    with_the_users = State.used
+
+    def copies():
+        gc.collect()
+        return (State.used - with_the_users) / weights
+
+    run = PCX(net, n_prototypes=1, unlabelled=True).fit(X)
+    assert 1 <= copies() < 2.05
+    run.heatmaps(X[0], [0])
+    assert 1 <= copies() < 2.05
 
 
 def test_ood_benchmark_with_a_detector_that_does_not_move_its_inputs(nets, monkeypatch):
@@ -188,16 +215,19 @@ def test_a_case_based_model_trains_and_predicts_in_little_memory(nets):
         assert_close(models[0].predict(X).class_scores, expected, 0.05)
 
 
+@pytest.mark.filterwarnings("ignore:The prototypes were fitted on inputs of shape")
 def test_batches_shrink_after_a_plain_runtime_error(runs, nets):
     run = PCX(nets[0], n_prototypes=1).fit(DATA)
     with little_memory(100_000):
         assert_close(run.transform(X), runs[1].transform(X))
-    with little_memory(2_000), pytest.raises(PCXError, match="too little memory"):
-        run.predict(X)
+    # There is room to compare the weights with their copy, but not for one large image.
+    large = torch.rand(2, 3, 128, 128, generator=torch.Generator().manual_seed(0))
+    with little_memory(100_000), pytest.raises(PCXError, match="too little memory for one sample"):
+        run.predict(large)
 
 
 def test_no_room_for_the_copy_is_called_that(nets):
-    with little_memory(1_000), pytest.raises(PCXError, match="too little memory"):
+    with little_memory(1_000), pytest.raises(PCXError, match="no room for it"):
         PCX(nets[0]).fit(DATA)
 
 
