@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from common import cached
-from memorised import cub
 from sklearn.linear_model import LogisticRegression
+from suite.data import stacked
 from torch import nn
 
 import pcx
 from pcx import demo
+from pcx.data.layouts import open_split
 
 # Similar species of the first 20 in CUB-200: albatrosses, auklets, blackbirds and buntings.
 SIMILAR = [(0, 2), (4, 6), (8, 10), (13, 14), (6, 7)]
@@ -71,9 +72,9 @@ class Cases:
 
     def _bird_features(self):
         parts = []
-        for train in (True, False):
-            x, y = cub(self.options.data / "cub20", train)
-            path = cached(self.options, self.name, f"cub20 {'train' if train else 'test'}")
+        for split in ("train", "test"):
+            x, y = stacked(open_split(self.options.data / "cub20", split, pcx.Preprocessing()))
+            path = cached(self.options, self.name, f"cub20 {split}")
             store = pcx.extract(self.model, (x, y), path=path, target="prediction", progress=False)
             parts.append((store.activations(), y.numpy()))
         head = LogisticRegression(C=0.1, max_iter=500).fit(*parts[0])

@@ -115,7 +115,10 @@ def can_explain(model: ConceptModel) -> bool:
 
 def _require_same_outputs(classes: Any, store: RelevanceStore) -> None:
     stored = store.classes.outputs
-    if isinstance(classes, Mapping):  # a mapping by name has no order to compare
+    values = store.classes.values
+    if isinstance(classes, Mapping) and values is not None and set(classes) == set(values):
+        outputs = [int(classes[value]) for value in values]
+    elif isinstance(classes, Mapping):  # a mapping by name has no order to compare
         by_name = all(isinstance(key, str) for key in classes)
         outputs = [int(classes[key]) for key in sorted(classes)]
         outputs = stored if by_name and set(stored) <= set(outputs) else outputs

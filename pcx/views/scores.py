@@ -95,7 +95,8 @@ def plot_parts(coverage: pd.DataFrame, ax: Axes | None) -> Axes:
 def plot_bars(table: pd.DataFrame) -> Figure:
     """Draw a panel for each column, and in it a bar for each row."""
     size = (1.4 + 2.1 * table.shape[1], 0.9 + 0.35 * len(table))
-    figure, axes = plt.subplots(1, table.shape[1], figsize=size, sharey=True, layout="constrained")
+    figure = plt.figure(figsize=size, layout="constrained", FigureClass=style.SignedFigure)
+    axes = figure.subplots(1, table.shape[1], sharey=True)
     colours = [style.GREY] + [style.BLUE] * (len(table) - 1)
     for ax, (name, values) in zip(axes, table.items(), strict=True):
         bars = ax.barh([style.plain(str(row)) for row in table.index], values, color=colours)

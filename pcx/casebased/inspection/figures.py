@@ -55,7 +55,7 @@ def plot_tree(
     root = nested(head, depth)
     ids = [node.prototype for node in _walk(root) if node.prototype is not None]
     pictures = dict(zip(ids, source_pictures(model, ids, localisation, view), strict=True))
-    figure = plt.figure()
+    figure = plt.figure(FigureClass=style.SignedFigure)
     ax = figure.add_axes((0, 0, 1, 1))
     rows = iter(range(len(ids) + 1))
 
