@@ -80,14 +80,27 @@ def _share_of_copies(rows: Rows, training: Rows, but_itself: bool = False) -> fl
     order = np.argsort(evidence, kind="stable")
     places = evidence[order].searchsorted(rows.evidence)
     window = places[:, None] + np.arange(_CANDIDATES) - _CANDIDATES // 2
+    by_input = bool(rows.depth_names and training.depth_names)
     copies = 0
-    for row, vector, total, candidates in zip(
-        rows.positions, rows.relevance, rows.evidence, window.clip(0, len(order) - 1), strict=True
+    for row, signature, total, candidates in zip(
+        rows.positions,
+        _signatures(rows, by_input),
+        rows.evidence,
+        window.clip(0, len(order) - 1),
+        strict=True,
     ):
         near = order[np.unique(candidates)]
         near = near[np.isclose(evidence[near], total, rtol=1e-4, atol=1e-6)]
         if but_itself:
             near = near[training.positions[near] != row]
         if len(near):
-            copies += int(np.abs(training[near].relevance - vector).sum(1).min() < 1e-3)
+            distances = np.abs(_signatures(training[near], by_input) - signature).sum(1)
+            copies += int(distances.min() < 1e-3)
     return copies / len(rows)
+
+
+def _signatures(rows: Rows, by_input: bool) -> np.ndarray:
+    """Saturated units give different inputs the same relevance, so their statistics count too."""
+    if not by_input:
+        return rows.relevance
+    return np.column_stack([rows.relevance, np.arcsinh(rows.column("statistics"))])

@@ -130,9 +130,12 @@ def test_frames_and_named_groups_share_a_fold(memorised):
 
     known, others = visits(x[:300].repeat_interleave(5, 0)), visits(new)
     run = PCX(model, n_prototypes=1)
-    ungrouped = run.fit(known).predict(others).is_outlier.mean()
-    grouped = run.fit(known, groups=patient.astype(str)).predict(others).is_outlier.mean()
-    assert 0.02 < grouped < 0.07 < 0.09 < ungrouped
+    ungrouped = run.fit(known).predict(others)
+    grouped = run.fit(known, groups=patient.astype(str)).predict(others)
+    assert 0.02 < grouped.is_outlier.mean() < min(0.07, ungrouped.is_outlier.mean())
+    at_input = grouped.test_names.index("input")
+    print(grouped.tests.mean(0), ungrouped.tests.mean(0), grouped.is_outlier.mean())
+    assert abs(grouped.tests[:, at_input].mean()) < 0.2 < 0.4 < ungrouped.tests[:, at_input].mean()
     with pytest.raises(DataError, match="groups="):
         run.update(known)
     for wrong, problem in ((patient[1:], "1500 samples"), (patient * 0, "one group")):
@@ -201,3 +204,14 @@ def test_foreign_images_are_caught_without_held_out_data(run, model, test):
     calibrated = PCX(model, n_prototypes=2).fit(run.store_).calibrate(test[0])
     caught = [each.predict(foreign).is_outlier.mean() for each in (run, calibrated)]
     assert caught[0] > 0.8 * caught[1] > 0.6
+
+
+def test_saturated_units_do_not_make_new_samples_look_like_training_samples():
+    torch.manual_seed(0)
+    x = torch.randn(600, 5)
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2)).eval()
+    model[0].weight.data *= 5
+    run = PCX(model, unlabelled=True).fit(x[:300]).calibrate(x[300:] * 3)
+    assert run.predict(x).calibration == "held-out"
+    with pytest.raises(DataError, match="training samples"):
+        run.calibrate(x[:300].flip(0))
