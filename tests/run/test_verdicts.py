@@ -11,6 +11,7 @@ from sklearn.datasets import make_classification
 from torch import nn
 
 from pcx import PCX, DataError, demo
+from pcx.data.rows import INPUT_DEPTH
 from pcx.prototypes import duplicates
 from pcx.prototypes.crossfit import folds_of
 
@@ -133,8 +134,7 @@ def test_frames_and_named_groups_share_a_fold(memorised):
     ungrouped = run.fit(known).predict(others)
     grouped = run.fit(known, groups=patient.astype(str)).predict(others)
     assert 0.02 < grouped.is_outlier.mean() < min(0.07, ungrouped.is_outlier.mean())
-    at_input = grouped.test_names.index("input")
-    print(grouped.tests.mean(0), ungrouped.tests.mean(0), grouped.is_outlier.mean())
+    at_input = grouped.test_names.index(INPUT_DEPTH)
     assert abs(grouped.tests[:, at_input].mean()) < 0.2 < 0.4 < ungrouped.tests[:, at_input].mean()
     with pytest.raises(DataError, match="groups="):
         run.update(known)
