@@ -45,7 +45,7 @@ def synthesise(real, classes, path):
         names = {"class_names": [str(c) for c in range(1000)], "has_files": False, "root": None}
         file.attrs["id"], file.attrs["description"] = (
             "synthetic",
-            json.dumps(real.description | names),
+            json.dumps(real.description | names | {"depths": []}),
         )
         file.attrs["fingerprint"] = json.dumps(real.fingerprint | {"classes": list(range(1000))})
         stored = file.create_dataset("layers/layer4/vectors", (count, CONCEPTS), np.float32)
@@ -74,6 +74,7 @@ def synthesise(real, classes, path):
         ).items():
             file[f"samples/{name}"] = values
         file["layers/layer4/totals"] = totals
+        file["layers/layer4/activations"] = stored  # a link; near duplicates are sought in them
     if hasattr(os, "posix_fadvise"):  # so that the fit reads from the disk
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -121,7 +121,7 @@ def left_attached(x: Tensor) -> Tensor:
 
 def straight_through(call: Call) -> Call:
     """In the sum `x + (quantised - x).detach()`, keep the second term a constant."""
-    terms = [getattr(term, "grad_fn", None) for term in call.args]
+    terms: list[Any] = [getattr(term, "grad_fn", None) for term in call.args]
     if len(terms) != 2 or None in terms:
         return call
     for position, name in enumerate(("input", "other")):

@@ -17,6 +17,7 @@ from pcx.relevance.state import Place, differences, state_of
 
 _SAMPLES = 2  # some models cannot run on one
 _ONLY_INPUT = ""
+_LOOSEST = 1e-2  # of all tolerances, as a share of the largest logit
 _REFUSALS = (PCXError, RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 
 
@@ -73,15 +74,28 @@ def are_of_one_model(first: Probe, second: Probe) -> bool | None:
 
 def behaves_as(network: Network, probe: Probe) -> bool:
     """Say whether a model gives the logits that the probed one gave, apart from rounding."""
-    logits = _logits(network, _made_up(probe["tensors"], probe["options"]))
+    inputs = _made_up(probe["tensors"], probe["options"])
+    logits = _logits(network, inputs)
+    if logits is None:
+        return False
     tolerance = _tolerance(network.device.type, probe["device"])
-    return logits is not None and _are_close(logits, probe["logits"], tolerance)
+    if _are_close(logits, probe["logits"], tolerance):
+        return True
+    widened = tolerance + 10 * _rounding(network, inputs, logits)
+    return _are_close(logits, probe["logits"], min(widened, _LOOSEST))
+
+
+def _rounding(network: Network, inputs: Inputs, logits: list[float]) -> float:
+    """How far the logits move with the inputs' last digit. Some networks magnify that."""
+    nudged = map_tensors(inputs, lambda x: x * (1 + 2e-7) if x.is_floating_point() else x)
+    change = np.abs(np.subtract(_logits(network, nudged) or logits, logits)).max()
+    return float(change / (np.abs(logits).max() or 1))
 
 
 def starts_with(network: Network, shape: Sequence[int], first_logits: list[float]) -> bool:
     """Compare with a probe of format version 1: the first logits for one wave of this shape."""
     logits = _logits(network, _wave([1, *shape]))
-    return logits is None or _are_close(logits[: len(first_logits)], first_logits, 1e-2)
+    return logits is None or _are_close(logits[: len(first_logits)], first_logits, _LOOSEST)
 
 
 def written_by_forward(engine: Engine) -> set[Place]:
