@@ -91,6 +91,8 @@ class Measured:
 
         ours = errors({name: result.outlier_score for name, result in self.results.items()})
         theirs = {name: errors(scores) for name, scores in self.peers.items()}
+        by_hand = {name: self.calibrated.predict(store) for name, store in self.sets.items()}
+        calibrated = errors({name: result.outlier_score for name, result in by_hand.items()})
         best = min(theirs, key=lambda name: theirs[name][:, 0].mean())
         return {
             "near error": ours[0, 0],
@@ -99,6 +101,7 @@ class Measured:
             "its near error": theirs[best][0, 0],
             "its far error": theirs[best][1, 0],
             "error ratio": ours[:, 0].mean() / theirs[best][:, 0].mean(),
+            "error ratio, calibrated": calibrated[:, 0].mean() / theirs[best][:, 0].mean(),
             "clearly worse": np.quantile((ours - theirs[best]).mean(0)[1:], 0.025) > 0,
         }
 

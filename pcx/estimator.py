@@ -1,5 +1,6 @@
 """`PCX`, the front of the library."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from pcx.audit.samples import sample_table
 from pcx.concepts.explain import Explanation, explain
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.strategies import Strategies
-from pcx.data.classes import Classes, class_names_of, require_matching_labels
+from pcx.data.classes import Classes, class_names_of, label_problem, require_matching_labels
 from pcx.data.opening import with_labels
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
@@ -27,7 +28,7 @@ from pcx.extraction.update import classes_after_growth
 from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import is_hub_name
 from pcx.model.origin import REFIT
-from pcx.model.stored import model_of_store, rows_of
+from pcx.model.stored import held_out_rows, model_of_store, rows_of
 from pcx.model.tasks import Task
 from pcx.prototypes.class_prototypes import ClassPrototypes, NotFittedError
 from pcx.prototypes.matching import POWER
@@ -276,15 +277,16 @@ class PCX(BaseEstimator):
         self
         """
         check_rate(self.false_alarm_rate)
-        rows = self._labelled_rows(data, y)
+        rows, problem = self._held_out_rows(data, y)
         if 1 / (len(rows) + 1) > self.false_alarm_rate:
             raise DataError(
                 f"{len(rows)} samples are too few to flag anything at a false-alarm "
                 f"rate of {self.false_alarm_rate}. Give at least "
                 f"{int(np.ceil(1 / self.false_alarm_rate)) - 1}, and better several hundred."
             )
-        require_held_out(rows, self.store_.rows(self.layers_))
-        self.fit_.calibrate(rows)
+        if problem:
+            warnings.warn(f"The labels are not used for p_error. {problem}", stacklevel=2)
+        self.fit_.calibrate(rows, use_labels=problem is None)
         return self
 
     def predict(self, data: Any) -> Prediction:
@@ -371,9 +373,9 @@ class PCX(BaseEstimator):
         self._require_fitted()
         if data is None:
             return risks.of_calibration(self.fit_.risk_coverage)
-        rows = self._labelled_rows(data, y)
-        require_matching_labels(rows.table.labels[rows.positions], rows.prediction)
-        require_held_out(rows, self.store_.rows(self.layers_))
+        rows, problem = self._held_out_rows(data, y)
+        if problem:
+            raise DataError(problem)
         p_error = self.fit_.error_model(rows, self.fit_.assess(rows).scores)
         return risks.risk_coverage(p_error, errors_of(rows))
 
@@ -660,13 +662,15 @@ class PCX(BaseEstimator):
             _ = run.concepts.training.source  # refuses other data now, not in a figure
         return run
 
-    def _labelled_rows(self, data: Any, y: Any) -> Rows:
-        """The rows of held-out data, without those of invalid samples."""
+    def _held_out_rows(self, data: Any, y: Any) -> tuple[Rows, str | None]:
+        """The rows of held-out data, and why their labels cannot be used, if so."""
         model = self.concept_model_
         if y is not None:
             data = with_labels(model.open(data), y)
-        rows, _ = rows_of(model, data, keep_outputs=self.fit_.score is not None)
-        return rows[rows.prediction >= 0]
+        rows, problems = held_out_rows(model, data, keep_outputs=self.fit_.score is not None)
+        require_held_out(rows, self.store_.rows(self.layers_))
+        labels = rows.table.labels[rows.positions]
+        return rows, problems[0] if problems else label_problem(labels, rows.prediction)
 
     def _model_settings(self) -> dict[str, Any]:
         return {"layers": self.layer} | {name: getattr(self, name) for name in _MODEL_SETTINGS}

@@ -45,6 +45,14 @@ def _cifar(count, known=ANIMALS_AND_VEHICLES):
     return lambda root: data.cifar(root, known).first(count)
 
 
+def _text(_):
+    return data.text(["asyncio", "email", "logging", "unittest", "http", "multiprocessing"])
+
+
+def _other_text(_):
+    return data.text(["urllib", "importlib", "tkinter", "idlelib", "xmlrpc", "wsgiref"])
+
+
 def _table(count, features):
     return lambda _: data.synthetic_table(features).first(count)
 
@@ -87,6 +95,7 @@ DEVELOPMENT = {
     "Imagenette, flat CNN, past perfect": Case(
         _imagenette(300, 32), networks.flattened_cnn, training(30)
     ),
+    "Text, CNN, past perfect": Case(_text, networks.TextCNN, training(25, 5e-3)),
 }
 
 CONFIRMATION = {
@@ -118,5 +127,7 @@ CONFIRMATION = {
         lambda _: data.digits(DIGITS).first(300).with_frames(3, 0.1), networks.tanh_mlp, training(8)
     ),
     "Breast cancer, tanh MLP": Case(lambda _: data.breast_cancer(), networks.tanh_mlp, training(8)),
-    "Text, CNN, past perfect": Case(lambda _: data.text(), networks.TextCNN, training(25, 5e-3)),
+    "Other text, GRU, past perfect": Case(_other_text, networks.TextGRU, training(20, 5e-3)),
+    "Other text, GRU, stopped early": Case(_other_text, networks.TextGRU, training(3, 5e-3)),
+    "Other text, bag, past perfect": Case(_other_text, networks.BagOfWords, training(30, 5e-3)),
 }

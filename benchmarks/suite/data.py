@@ -177,8 +177,8 @@ def _passages(package):
     return passages[torch.randperm(len(passages), generator=seeded())[:550]]
 
 
-def text():
-    packages = ["asyncio", "email", "logging", "unittest", "http", "multiprocessing"]
+def text(packages):
+    """The first four of six packages are the classes."""
     parts = list(map(_passages, packages))
     labels = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     x, y = shuffled(torch.cat(parts), labels)

@@ -83,6 +83,26 @@ class TextCNN(nn.Module):
         return self.head(self.conv(self.embed(tokens).transpose(1, 2)).mean(2))
 
 
+class TextGRU(nn.Module):
+    def __init__(self, x, classes):
+        super().__init__()
+        self.embed, self.gru = nn.Embedding(VOCABULARY, 24), nn.GRU(24, 24, batch_first=True)
+        self.hidden, self.head = nn.Sequential(nn.Linear(24, 32), nn.ReLU()), nn.Linear(32, classes)
+
+    def forward(self, tokens):
+        return self.head(self.hidden(self.gru(self.embed(tokens))[0].mean(1)))
+
+
+class BagOfWords(nn.Module):
+    def __init__(self, x, classes):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, 48), nn.Linear(32, classes)
+        self.hidden = nn.Sequential(nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
+
+    def forward(self, tokens):
+        return self.head(self.hidden(self.embed(tokens).mean(1)))
+
+
 def pretrained(name, side=None):
     """A maker of the named network, with a new head, which resizes its inputs to `side`."""
 

@@ -349,3 +349,13 @@ def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | N
     for label, (old, new) in enumerate(zip(known, given, strict=False)):
         if old != new:
             raise DataError(f"The label {label} is {new!r} in this data, but was {old!r}. {remedy}")
+
+
+def require_class_folders(known: Sequence[str], given: Sequence[str] | None) -> None:
+    """Folders under other names can stand for the classes only if there is one for each."""
+    require_same_numbering(known, given)
+    if given and set(given).isdisjoint(known) and len(given) != len(known):
+        raise DataError(
+            f"The data has {len(given)} folders for {len(known)} classes. Give it one folder "
+            "for each class; they may be empty."
+        )

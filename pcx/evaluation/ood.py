@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from zennit.core import Composite
 
-from pcx.data.classes import Classes, ClassMap, require_matching_labels, require_same_numbering
+from pcx.data.classes import Classes, require_class_folders, require_matching_labels
 from pcx.data.labels import NO_LABEL
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
@@ -143,7 +143,7 @@ def _misclassified(rows: Rows, test: Source, training: Extraction) -> np.ndarray
     if (labels == NO_LABEL).all():
         return None
     try:
-        _require_class_folders(test, training.source, classes)
+        require_class_folders(training.source.class_names or classes.names, test.class_names)
         classes.require_known(labels, rows.index)
         require_matching_labels(labels, rows.prediction)
     except DataError as problem:
@@ -153,17 +153,6 @@ def _misclassified(rows: Rows, test: Source, training: Extraction) -> np.ndarray
         )
         return None
     return (labels != NO_LABEL) & (labels != rows.prediction)
-
-
-def _require_class_folders(test: Source, train: Source, classes: ClassMap) -> None:
-    """Folders under other names can stand for the classes only if there is one for each."""
-    known, given = train.class_names or classes.names, test.class_names
-    require_same_numbering(known, given)
-    if given and set(given).isdisjoint(known) and len(given) != len(known):
-        raise DataError(
-            f"The test set has {len(given)} folders for {len(known)} classes. Give it one folder "
-            "for each class; they may be empty."
-        )
 
 
 def _scores_on_images(

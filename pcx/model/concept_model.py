@@ -327,7 +327,7 @@ class ConceptModel:
         """
         yield from self._lazy_rows(data, target, **keep)
 
-    def _lazy_rows(self, data: Any, target: Target, **keep: bool) -> Iterator[Rows]:
+    def _lazy_rows(self, data: Any, target: Target, **keep: Any) -> Iterator[Rows]:
         """Check the model now, and pass over the data when the rows are asked for."""
         labelled = target == "label"
         with self._cache.following_once():
@@ -476,7 +476,7 @@ class ConceptModel:
         found = self._find_each(engine, names) if names else []
         return {name: layer.name for name, layer in zip(names, found, strict=True)}
 
-    def extractor(self, example: Inputs, **keep: bool) -> Extractor:
+    def extractor(self, example: Inputs, **keep: Any) -> Extractor:
         """Give what turns batches into rows. The model must have been `adapted`."""
         assert self.class_map is not None
         engine = self.engine(example)

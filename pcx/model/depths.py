@@ -40,11 +40,19 @@ def choose_depths(engine: Engine) -> list[str]:
     }
     names = [by_depth[depth].name for depth in sorted(chosen)]
     x = main_input(engine.pair)
-    if x.is_floating_point() and x[0].numel() <= _MOST_VALUES and deepest < _SMALL_MODEL:
+    if deepest < _SMALL_MODEL and takes_tokens(engine):
+        names = [INPUT_DEPTH]  # a table of embeddings can memorise labels by itself
+    elif deepest < _SMALL_MODEL and x.is_floating_point() and x[0].numel() <= _MOST_VALUES:
         names.insert(0, INPUT_DEPTH)
     if engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES:
         return [*names, LAST_DEPTH]
     return [*names, by_depth[deepest].name] if by_depth else names
+
+
+def takes_tokens(engine: Engine) -> bool:
+    """Whether the main input holds integers that stand for things, rather than for amounts."""
+    is_integer = not main_input(engine.pair).is_floating_point()
+    return is_integer and engine.network.integer_scale is None
 
 
 class Depths:
@@ -70,7 +78,8 @@ class Depths:
         samples, found = len(trace.logits), {}
         for name in self._names:
             if name == INPUT_DEPTH:
-                found[name] = _projected_input(main_input(inputs).to(trace.logits.device))
+                x = _bag_of_tokens(inputs) if takes_tokens(self._engine) else main_input(inputs)
+                found[name] = _projected_input(x.to(trace.logits.device))
                 continue
             if name == LAST_DEPTH:
                 values, width = _last_features(trace), self._last_width()
@@ -113,6 +122,17 @@ def _token_statistics(tokens: Tensor, real: Tensor | None) -> Tensor:
     different = (ordered.diff(dim=1) != 0).sum(1) + real.all(1)
     spread = (different / real.sum(1)).log()
     return functional.pad(spread[:, None], (1, 1))
+
+
+def _bag_of_tokens(inputs: Inputs) -> Tensor:
+    """The square root of each token's share of its sample. Some tokens share a column."""
+    x, real = main_input(inputs), _real_tokens(inputs)
+    tokens = x.reshape(len(x), -1).long()
+    if real is None or real.shape != tokens.shape:
+        real = torch.ones_like(tokens, dtype=torch.bool)
+    counts = torch.zeros(len(x), _MOST_VALUES, device=x.device)
+    counts.scatter_add_(1, tokens % _MOST_VALUES, real.float())
+    return (counts / counts.sum(1, keepdim=True)).sqrt()
 
 
 def _real_tokens(inputs: Inputs) -> Tensor | None:

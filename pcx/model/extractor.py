@@ -1,19 +1,19 @@
 """One batch in, its rows out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcx.data.batches import Batch, main_input
+from pcx.data.batches import Batch
 from pcx.data.classes import ClassMap
 from pcx.data.labels import CONTRADICTED, NO_LABEL, label_tensor
 from pcx.data.table import Columns, depth_column, layer_group
 from pcx.errors import DataError
 from pcx.model.certainty import certainty_of_logits, certainty_of_scores
-from pcx.model.depths import Depths, input_statistics
+from pcx.model.depths import Depths, input_statistics, takes_tokens
 from pcx.model.invalid import require_finite
 from pcx.model.targets import backward_passes, checked_targets
 from pcx.model.tasks import Classification, Targets, Task
@@ -36,6 +36,7 @@ class Extractor:
     depths: Depths
     keep_outputs: bool = False  # all logits and the last features
     keep_peaks: bool = False  # each concept's strongest position, for crops
+    label_problems: list[str] = field(default_factory=list)  # why some labels were left out
 
     def columns(self, batch: Batch, target: Target) -> Columns:
         """The rows of a batch. With `target` "label", a misclassified row is explained twice."""
@@ -68,7 +69,7 @@ class Extractor:
         columns = {name: _as_array(column) for name, column in values.items()}
         columns["samples/index"] = batch.indices[found.sample.cpu().numpy()]
         if target == "prediction" and isinstance(self.task, Classification):
-            columns["samples/label"] = _labels_if_usable(batch, self.classes)
+            columns["samples/label"] = self._labels_if_usable(batch)
         for layer in self.layers:
             totals = columns[f"{layer_group(layer.name)}/totals"]
             require_finite(columns["samples/index"], torch.from_numpy(totals))
@@ -91,6 +92,13 @@ class Extractor:
         if required and (labels == NO_LABEL).any():
             raise DataError("This needs labels. Pass (inputs, labels), or a folder for each class.")
         return labels
+
+    def _labels_if_usable(self, batch: Batch) -> np.ndarray:
+        try:
+            return self.classes.numbers(batch)
+        except DataError as problem:
+            self.label_problems.append(str(problem))
+            return self.classes.numbers(batch._replace(labels=None))
 
     def _task_labels(self, batch: Batch, target: Target) -> Tensor | None:
         if target == "prediction" or batch.labels is None:
@@ -137,8 +145,7 @@ class Extractor:
 
     def _summaries(self, batch: Batch, trace: Trace) -> dict[str, Tensor]:
         depths = self.depths.read(batch.inputs, trace)
-        is_integer = not main_input(batch.inputs).is_floating_point()
-        are_tokens = is_integer and self.engine.network.integer_scale is None
+        are_tokens = takes_tokens(self.engine)
         statistics = input_statistics(batch.inputs, are_tokens).to(self.engine.device)
         columns = {depth_column(name): values for name, values in depths.items()}
         return columns | {"samples/statistics": statistics}
@@ -212,10 +219,3 @@ def _peaks(maps: Tensor) -> Tensor:
     """Each concept's strongest position. Pooling finds it many times faster than argmax."""
     _, places = nn.functional.adaptive_max_pool2d(maps.unsqueeze(2), 1, return_indices=True)
     return places.flatten(1).int()
-
-
-def _labels_if_usable(batch: Batch, classes: ClassMap) -> np.ndarray:
-    try:
-        return classes.numbers(batch)
-    except DataError:
-        return classes.numbers(batch._replace(labels=None))

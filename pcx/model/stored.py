@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from pcx.data.classes import require_class_folders
 from pcx.data.display import Display
 from pcx.data.expectations import Expectations
 from pcx.data.labels import as_python
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.rows import Rows, joined_rows
-from pcx.errors import PCXError
+from pcx.errors import DataError, PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT, Origin
 from pcx.model.tasks import task_of
@@ -69,14 +70,15 @@ def _network_of(model: ConceptModel) -> Network:
         return Network(private_copy(model.module, model.device), "input_x_gradient", model.output)
 
 
-def rows_of(
-    model: ConceptModel, data: Any, keep_outputs: bool = False
-) -> tuple[Rows, np.ndarray | None]:
-    """The predictions of a run's model, and their image files. A store spares the pass."""
+def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, np.ndarray | None]:
+    """The predictions of a run's model, and their image files. A store spares the pass.
+
+    `keep` goes to the `Extractor`.
+    """
     if not isinstance(data, RelevanceStore):
         with model._cache.following_once():
             source = model.open(data)
-            batches = model._lazy_rows(source, "prediction", keep_outputs=keep_outputs)
+            batches = model._lazy_rows(source, "prediction", **keep)
         rows = joined_rows(list(batches))
         return rows, np.array(source.files, object)[rows.index] if source.files else None
     assert model.origin is not None and model.expectations is not None
@@ -94,6 +96,23 @@ def rows_of(
         require_match(stored, needed, data.path, REFIT)
     require_normalisation(model.expectations.normalisation, data.description["normalisation"])
     return rows, data.files
+
+
+def held_out_rows(model: ConceptModel, data: Any, keep_outputs: bool) -> tuple[Rows, list[str]]:
+    """The rows of the valid samples, and any reasons not to use their labels."""
+    assert model.expectations is not None and model.class_map is not None
+    problems: list[str] = []
+    if isinstance(data, RelevanceStore):
+        folders = data.description.get("folders")
+    else:
+        data = model.open(data)
+        folders = data.class_names
+    try:
+        require_class_folders(model.expectations.folders or model.class_map.names, folders)
+    except DataError as problem:
+        problems.append(str(problem))
+    rows, _ = rows_of(model, data, keep_outputs=keep_outputs, label_problems=problems)
+    return rows[rows.prediction >= 0], problems
 
 
 def _concepts_in(fingerprint: Mapping[str, Any], layer: str) -> dict[str, Any]:

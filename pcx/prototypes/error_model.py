@@ -24,6 +24,7 @@ class ErrorModel:
     weights: np.ndarray  # of `_features`
     median: float  # of ordinary samples' outlier scores
     threshold: float  # their 95th percentile
+    outside_share: float = 1.0  # of ordinary samples, whose best output is none of the classes
 
     @classmethod
     def from_softmax(cls, ordinary_scores: np.ndarray, temperature: float = 1.0) -> Self:
@@ -53,16 +54,21 @@ class ErrorModel:
         features = prior._features(rows, scores)
         expected = expit(features @ prior.weights)
         targets = np.where(np.isnan(is_wrong), expected, trust * known + (1 - trust) * expected)
-        return replace(prior, weights=_logistic(features, targets, prior.weights))
+        weights = _logistic(features, targets, prior.weights)
+        outside_share = (int(rows.is_outside.sum()) + 1) / (len(rows) + 2)
+        return replace(prior, weights=weights, outside_share=outside_share)
 
     def rescaled(self, ordinary_scores: np.ndarray) -> Self:
         """The same model, for outlier scores on another scale."""
-        return replace(self.from_softmax(ordinary_scores), weights=self.weights)
+        scale = self.from_softmax(ordinary_scores)
+        return replace(self, median=scale.median, threshold=scale.threshold)
 
     def __call__(self, rows: Rows, scores: np.ndarray) -> np.ndarray:
         """The chance that each row's prediction is wrong."""
         confused = expit(self._features(rows, scores) @ self.weights)
-        foreign = expit(_FOREIGN_AT_THRESHOLD + _FOREIGN_SLOPE * (self._strangeness(scores) - 1))
+        log_odds = _FOREIGN_AT_THRESHOLD + _FOREIGN_SLOPE * (self._strangeness(scores) - 1)
+        # Most foreign inputs have their best output outside, so this is a likelihood ratio.
+        foreign = expit(log_odds - rows.is_outside * np.log(self.outside_share))
         return np.where(scores < UNSCORED, confused + foreign - confused * foreign, 1.0)
 
     def _strangeness(self, scores: np.ndarray) -> np.ndarray:

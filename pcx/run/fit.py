@@ -20,7 +20,7 @@ from pcx.prototypes.error_model import ErrorModel
 from pcx.prototypes.matching import Match
 from pcx.prototypes.scores.combined import CombinedScore
 from pcx.prototypes.scores.relevance import training_set
-from pcx.run.held_out import Reference, errors_of, usable_errors
+from pcx.run.held_out import Reference, errors_of
 from pcx.run.notes import Notes
 from pcx.run.risk import RISK_COLUMNS, risk_coverage
 from pcx.run.scoring import ChosenScore
@@ -96,7 +96,10 @@ class Fit:
         error_model = ErrorModel.from_softmax(scores)
         if store.has("samples/log_odds"):
             trust, hidden = tests.trust[0], tests.hidden_error
-            error_model = ErrorModel.fitted(rows, scores, errors_of(rows), trust, hidden)
+            is_wrong = errors_of(rows)
+            if store.fingerprint["target"] != "label":  # its labels may mean anything
+                is_wrong[:] = np.nan
+            error_model = ErrorModel.fitted(rows, scores, is_wrong, trust, hidden)
         return cls(
             layers,
             tests,
@@ -142,10 +145,10 @@ class Fit:
             scores = self.score(rows)
         return Assessment(match, prototype_scores, tests, scores)
 
-    def calibrate(self, rows: Rows) -> None:
+    def calibrate(self, rows: Rows, use_labels: bool) -> None:
         """Rank new scores among those of these held-out rows, and learn from their errors."""
-        found, is_wrong = self.assess(rows, in_full=True), usable_errors(rows)
-        is_labelled = not np.isnan(is_wrong).all()
+        found, is_wrong = self.assess(rows, in_full=True), errors_of(rows)
+        is_labelled = use_labels and not np.isnan(is_wrong).all()
         self.calibration = Calibration("held-out", found.scores)
         self.prototypes.calibration_ = Calibration("held-out", found.prototype_scores)
         self.reference = Reference(rows.prediction, found.match.prototype, found.tests)

@@ -1,17 +1,14 @@
 """Ordinary samples to compare new ones with, and the check that they were held out."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pcx.data.classes import label_problem
-from pcx.data.labels import NO_LABEL
+from pcx.data.labels import NO_LABEL, as_array
 from pcx.data.rows import Rows
 from pcx.errors import DataError
-from pcx.support.devices import host_array
 
 _CHECKED_ROWS, _CANDIDATES = 500, 16
 _STRAY_COPIES = 0.02  # so small a share hardly changes the false-alarm rate
@@ -30,7 +27,7 @@ def checked_groups(groups: Any, indices: np.ndarray, size: int | None = None) ->
     """A number for the group of each of `size` samples, of which those at `indices` are used."""
     if groups is None:
         return None
-    values, size = host_array(groups), size or int(indices.max()) + 1
+    values, size = as_array(groups), size or int(indices.max()) + 1
     if values.shape != (size,):
         raise DataError(f"groups needs one value for each of {size} samples, not {values.shape}.")
     numbers = pd.factorize(values)[0]
@@ -47,26 +44,17 @@ def errors_of(rows: Rows) -> np.ndarray:
     return np.where(labels == NO_LABEL, np.nan, labels != rows.prediction)
 
 
-def usable_errors(rows: Rows) -> np.ndarray:
-    """`errors_of`, or all NaN if the labels do not seem to be those of the run's classes."""
-    problem = label_problem(rows.table.labels[rows.positions], rows.prediction)
-    if problem is None:
-        return errors_of(rows)
-    warnings.warn(f"The labels of these samples are not used for p_error. {problem}", stacklevel=4)
-    return np.full(len(rows), np.nan)
-
-
 def require_held_out(rows: Rows, training: Rows) -> None:
     """Refuse rows that are training samples, in whatever order or form they come."""
-    copies = _share_of_copies(_some(rows), training)
+    copies = _share_of_copies(_some(rows), training) if len(rows) else 0.0
     if copies <= _STRAY_COPIES:
         return
     # In data with few different values, new samples repeat training samples as these do each other.
     repeats = _share_of_copies(_some(training), training, but_itself=True)
     if copies > min(0.9, _STRAY_COPIES + 1.5 * repeats):
         raise DataError(
-            f"{copies:.0%} of these are training samples, so too many new ones would be flagged. "
-            "Calibrate on samples that were held out from the model and from fit."
+            f"{copies:.0%} of these are training samples, which fare better than new ones. "
+            "Pass samples that were held out from the model and from fit."
         )
 
 

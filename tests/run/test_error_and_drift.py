@@ -6,6 +6,7 @@ import torch
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional
+from torchvision.utils import save_image
 
 from pcx import PCX, DataError, MismatchError, demo
 
@@ -96,3 +97,45 @@ def test_drift_takes_a_log_of_predictions(run, model, test):
     other = PCX(torch.nn.Sequential(model), n_prototypes=1).fit(test[0][:60])
     with pytest.raises(MismatchError, match="another run"):
         other.drift(log)
+
+
+def test_one_unknown_label_is_named_and_costs_no_samples_silently(model, train, test):
+    names = np.array(list("abcdefghij"))
+    fitted = PCX(model, n_prototypes=1).fit(train[0][:400], names[train[1][:400]])
+    x, labels = test[0][:600], names[test[1][:600]]
+    labels[300] = "x"
+    with pytest.raises(DataError, match="Sample 300 has the label 'x'"):
+        fitted.risk_coverage(x, labels)
+    with pytest.warns(UserWarning, match="not used for p_error. Sample 300"):
+        fitted.calibrate(x, labels)
+    assert fitted.calibration_ == "held-out" and fitted.fit_.risk_coverage is None
+
+
+def test_a_missing_class_folder_does_not_shift_the_labels(model, folder, test, tmp_path):
+    fitted, classes = PCX(model, n_prototypes=1).fit(folder), sorted(folder.iterdir())
+    for index, (image, label) in enumerate(zip(test[0][:100], test[1], strict=False)):
+        if label != 8:
+            path = tmp_path / "held out" / classes[label].name / f"{index}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_image(image, path)
+    with pytest.raises(DataError, match="has the label 8 in this data, but had 9"):
+        fitted.risk_coverage(tmp_path / "held out")
+    with pytest.warns(UserWarning, match="same class folders"):
+        fitted.calibrate(tmp_path / "held out")
+
+
+def test_an_answer_outside_the_classes_raises_p_error(model, train, test):
+    classes = torch.tensor([1, 7, 8])
+    known = torch.isin(train[1], classes)
+    labels = torch.bucketize(train[1][known], classes)
+    result = PCX(model, classes=classes.tolist()).fit(train[0][known], labels).predict(test[0])
+    outside = result.outside_output >= 0
+    share_foreign = (~torch.isin(test[1], classes)).numpy()[outside].mean()
+    assert result.p_error[outside].mean() == pytest.approx(share_foreign, abs=0.35)
+
+
+def test_the_labels_of_an_unlabelled_fit_do_not_count_as_errors(model, train, test):
+    x, wrong = train[0][:400], (train[1][:400] + 1) % 10
+    fitted = PCX(model, unlabelled=True, n_prototypes=1)
+    with_labels = fitted.fit((x, wrong)).predict(test[0][:50]).p_error
+    np.testing.assert_allclose(with_labels, fitted.fit(x).predict(test[0][:50]).p_error)

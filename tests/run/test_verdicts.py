@@ -91,9 +91,10 @@ def test_the_default_score_equals_a_naive_formula(memorised):
         (y[neighbours] != y).double().mean().item(),
     )
     trusts = np.array([trust, 1, 1, max(trust, mixed**2 / (mixed**2 + 0.02**2))])
+    trusts = (trusts - 0.1).clip(0) / 0.9
     weights = trusts * [2.5 / (1 - 0.8 * trust**2), 0.5, 0.5, 1.5]
     average = now[:, :4] @ weights / np.sqrt(np.mean((old[:, :4] @ weights) ** 2))
-    alone = np.column_stack([trusts * now[:, :4] - 0.5 - trust, np.abs(now[:, 4:]) - 3])
+    alone = np.column_stack([trusts * now[:, :4] - 0.5 - trusts[0], np.abs(now[:, 4:]) - 3])
     terms = np.column_stack([average, alone - trust**4])
     np.testing.assert_allclose(
         result.outlier_score, np.log(np.exp(2 * terms).sum(1)) / 2, atol=5e-3
@@ -215,3 +216,27 @@ def test_saturated_units_do_not_make_new_samples_look_like_training_samples():
     assert run.predict(x).calibration == "held-out"
     with pytest.raises(DataError, match="training samples"):
         run.calibrate(x[:300].flip(0))
+
+
+def test_embeddings_that_memorise_keep_the_false_alarm_rate():
+    torch.manual_seed(0)
+    y = torch.arange(2400) % 2
+    tokens = 1 + (torch.rand(2400, 12) ** 3 * 1500).long() + 2 * y[:, None]
+
+    class Text(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(1600, 16), mlp(16, 2)
+            self.embed.weight.data *= 0.01
+
+        def forward(self, tokens):
+            return self.head(self.embed(tokens).mean(1))
+
+    run = PCX(trained(Text(), tokens[:600], y[:600], 25)).fit(tokens[:600], y[:600])
+    assert 0.02 <= run.predict(tokens[600:]).is_outlier.mean() <= 0.09
+    assert run.predict(torch.randint(1, 1600, (100, 12))).is_outlier.mean() > 0.3
+
+
+def test_a_sample_without_a_group_is_refused(model, train):
+    with pytest.raises(DataError, match="have no group"):
+        PCX(model).fit(train[0][:30], train[1][:30], groups=[None, *"ab" * 14, "c"])

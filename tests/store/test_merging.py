@@ -12,7 +12,7 @@ from pcx import PCX
 from pcx.errors import StoreError
 from pcx.run import fit, saving
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The network seems to have")
 
 
 def marks(path):

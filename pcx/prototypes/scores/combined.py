@@ -22,6 +22,7 @@ _FOLDS = 10
 # In the average of all tests, the earlier depths together have the weight 1.
 _RELEVANCE_WEIGHT, _LAST_DEPTH_WEIGHT = 2.5, 1.5
 _TRUSTED_GAIN = 0.8  # where nothing is memorised, the relevance weighs five times as much
+_NO_TRUST = 0.1  # tests below it can be off by so much that even a small weight is too large
 # By how many deviations one test must exceed the average to count as much.
 _HANDICAP, _STATISTICS_HANDICAP = 0.5, 3.0
 _SOFTNESS = 0.5  # of the maximum
@@ -115,7 +116,9 @@ class CombinedScore:
         return words[strongest, is_high.astype(int)]
 
     def _trust(self, in_full: bool) -> np.ndarray:
-        return np.ones_like(self.trust) if in_full else self.trust
+        if in_full:
+            return np.ones_like(self.trust)
+        return (self.trust - _NO_TRUST).clip(0) / (1 - _NO_TRUST)
 
     def _weights(self) -> np.ndarray:
         earlier = len(self.depths) - 1
@@ -204,4 +207,4 @@ def _reason(test: str, is_high: bool) -> str:
         RELEVANCE: "unlike the prototypes of its class",
         INPUT_DEPTH: "the input is far from all training inputs",
         LAST_DEPTH: "its last features are far from those of all training samples",
-    }.get(test, f"its activations at {test} are far from those of all training samples")
+    }.get(test, f"its activations in layer {test!r} are far from those of all training samples")
