@@ -140,9 +140,12 @@ def _measure(
 def _misclassified(rows: Rows, test: Source, training: Extraction) -> np.ndarray | None:
     """Which test samples contradict their label. None without labels that match the classes."""
     labels, classes = rows.table.labels, training.extractor.classes
-    if (labels == NO_LABEL).all():
-        return None
     try:
+        if (labels == NO_LABEL).any() and isinstance(test, Indexed) and not test.files:
+            for batch in test.batches(torch.device("cpu")):
+                classes.numbers(batch)  # the pass has left out labels that cannot be read
+        if (labels == NO_LABEL).all():
+            return None
         require_class_folders(training.source.class_names or classes.names, test.class_names)
         classes.require_known(labels, rows.index)
         require_matching_labels(labels, rows.prediction)

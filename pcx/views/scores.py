@@ -44,6 +44,11 @@ def plot_risk_coverage(table: pd.DataFrame, ax: Axes | None) -> Axes:
     ax.set(xlim=(0, 100), ylim=(0, 1.3 * bound.iloc[-1]), ylabel="Wrong among the accepted (%)")
     ax.set_xlabel("Predictions accepted, lowest p_error first (%)")
     ax.legend(frameon=False, loc="upper center")
+    marks = [20, 40, 60, 80, 100]
+    thresholds = np.interp(marks, coverage, table["threshold"])
+    top = ax.secondary_xaxis("top")
+    top.set_xticks(marks, [f"{threshold:.2g}" for threshold in thresholds])
+    top.set_xlabel("Threshold on p_error")
     return ax
 
 

@@ -111,6 +111,14 @@ def test_aurc_and_auroc_are_resampled_with_the_same_draws():
         )
 
 
+def test_aurc_names_a_test_label_that_cannot_be_read(model, train, test):
+    labels = test[1][:600].float()
+    labels[300] = torch.nan
+    sets = (train[0][:200], train[1][:200]), (test[0][:600], labels), {"noise": test[0][:9] * 0}
+    with pytest.warns(UserWarning, match="cannot use the test labels.*sample 300"):
+        ood_benchmark({"m": model}, *sets, detectors=["MSP"], resamples=0)
+
+
 @pytest.mark.filterwarnings("error:aurc")
 @pytest.mark.parametrize("labels", ["all", "some", "none", "shifted", "unknown"])
 def test_aurc_counts_misclassified_samples_if_the_labels_match(model, train, test, labels):
