@@ -42,4 +42,4 @@ def test_ood_protocol_on_local_folders(model, folder, tmp_path, monkeypatch):
     words = f". --model net.py:SmallCNN --weights w.pt --no-download --ood {folder}/8_bag"
     monkeypatch.setattr("sys.argv", ["ood_protocol.py", *words.split()])
     results = runpy.run_path(str(EXAMPLES / "ood_protocol.py"))["results"]
-    assert results.overview().shape == (7, 5)
+    assert results.overview().shape == (10, 5)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from torchvision.utils import save_image
 
 import pcx
 from pcx.cli.classes import parse_classes
@@ -194,11 +195,15 @@ def test_evaluate_explanations(command, own_model, folder, tmp_path):
     assert "--model" in command("evaluate", "--test", folder, "--method", "pcx", fails=True)
 
 
-def test_update_and_a_held_out_calibration(command, own_model, folder, tmp_path):
+def test_update_and_a_held_out_calibration(command, own_model, folder, test, tmp_path):
     moved = sorted(folder.rglob("*.png"))[0]
     moved.rename(tmp_path / "aside.png")
-    with pytest.warns(UserWarning, match="training samples"):
-        command("fit", *own_model, "--data", folder, "--calibration", folder)
+    calibrating = "fit", *own_model, "--data", folder, "--calibration"
+    assert "training samples" in command(*calibrating, folder, fails=True)
+    (tmp_path / "new").mkdir()
+    for index, image in enumerate(test[0][:40]):
+        save_image(image, tmp_path / "new" / f"{index}.png")
+    command(*calibrating, "new")
     command("fit", *own_model, "--data", folder)
     assert pcx.PCX.load("run.h5").calibration_ == "held-out"
     other = "--n-prototypes", 3
