@@ -19,6 +19,9 @@ from pcx.errors import DataError
 
 GREY = pcx.Preprocessing((12, 16), mean=(0,), std=(1,))
 COLOUR = pcx.Preprocessing((12, 16), mean=(0, 0, 0), std=(1, 1, 1))
+NEEDS_A_12_BIT_WRITER = pytest.mark.skipif(
+    imagecodecs.__version__ < "2026", reason="earlier releases only read 12 bits"
+)
 
 
 def scene(*bands):
@@ -84,7 +87,7 @@ def test_an_unknown_scale_is_asked_for_and_then_kept(
         ("a.tif", (3,), "u1", 255, {}),
         ("a.jp2", (3,), "u1", 255, {}),
         ("a.pgm", (), "u2", 4095, {"largest": 4095}),
-        ("a.tif", (), "u2", 4095, {"bitspersample": 12}),
+        pytest.param("a.tif", (), "u2", 4095, {"bitspersample": 12}, marks=NEEDS_A_12_BIT_WRITER),
     ],
 )
 def test_a_known_scale_needs_no_name(tmp_path, name, bands, dtype, white, options):
