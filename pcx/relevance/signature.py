@@ -134,6 +134,10 @@ def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Ten
             after = after.detach().flatten().to(output.dtype)
             if torch.equal(values, after) or torch.allclose(values.exp(), after, atol=1e-5):
                 output = before.reshape(output.shape)
+        elif _is_slice_of_sigmoid(output, before, after):
+            places = torch.arange(after.numel(), device=after.device)
+            places = places.as_strided(output.shape, output.stride(), output.storage_offset())
+            output = before.flatten()[places]
     final = {squash.after.grad_fn for squash in squashed if squash.layers_run == layers_run}
     if final and output.grad_fn is not None and final & graph.below(output.grad_fn).keys():
         raise ModelError(
@@ -142,3 +146,12 @@ def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Ten
         )
     logits = output.reshape(len(output), -1)
     return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
+
+
+def _is_slice_of_sigmoid(output: Tensor, before: Tensor, after: Tensor) -> bool:
+    """Such as one label of a multi-label model. A slice of a softmax depends on the rest too."""
+    if output.untyped_storage().nbytes() != after.numel() * output.element_size():
+        return False
+    whole = output.detach().as_strided([after.numel()], [1], 0)  # what the output is a view of
+    probabilities = before.detach().sigmoid().flatten().to(output.dtype)
+    return torch.allclose(whole, probabilities, atol=0)

@@ -470,3 +470,25 @@ def test_aliases_that_are_changed_in_place(x):
     ref.assert_conserved(ref.extract(model, x, "first"))
     table = pcx.check(model, x).set_index("layer")
     np.testing.assert_allclose(table["share"][["first", "last"]], 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("columns", [1, slice(1, 3)])
+def test_some_columns_of_a_sigmoid_are_explained_by_their_logits(columns):
+    class Labels(nn.Module):
+        def __init__(self, inner, squash):
+            super().__init__()
+            self.inner, self.squash = inner, squash
+
+        def forward(self, x):
+            return self.squash(self.inner(x))[:, columns]
+
+    torch.manual_seed(0)
+    inner, x = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(20, 5)
+    found, expected = (
+        pcx.extract(Labels(inner, squash), x, target="prediction")
+        for squash in (nn.Sigmoid(), nn.Identity())
+    )
+    np.testing.assert_allclose(found.vectors(), expected.vectors(), atol=1e-6)
+    np.testing.assert_allclose(found.logits, expected.logits, atol=1e-6)
+    with pytest.raises(pcx.ModelError, match="computed from probabilities"):
+        pcx.extract(Labels(inner, nn.Softmax(1)), x, target="prediction")
