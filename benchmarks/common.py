@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 import torchvision
+from safetensors.torch import load_file, save_file
+from sklearn.linear_model import LogisticRegression
 from torch.fx.experimental.optimization import fuse
 from zennit.composites import LayerMapComposite, layer_map_base
 from zennit.rules import Epsilon
@@ -15,6 +17,7 @@ from zennit.types import Linear
 
 import pcx
 from pcx.data.images import image_folder
+from pcx.data.preprocessing import preprocessing_of
 
 # Name: the weights, and the last feature map.
 MODELS = {
@@ -57,6 +60,45 @@ def torchvision_model(name):
     pairs = zip(model.state_dict().items(), source.state_dict().values(), strict=True)
     model.load_state_dict({key: new.reshape(old.shape) for (key, old), new in pairs})
     return model.eval()
+
+
+class FrozenDinov2(torch.nn.Module):
+    def __init__(self, classes):
+        from transformers import AutoModel
+
+        super().__init__()
+        self.body = AutoModel.from_pretrained("facebook/dinov2-small")
+        self.head, self.preprocessing = torch.nn.Linear(384, classes), pcx.Preprocessing()
+
+    def forward(self, x):
+        return self.head(self.body(pixel_values=x).pooler_output)
+
+
+def network(name, options, folder):
+    """A classifier of the hub. DINOv2, or any network for other classes, gets a linear head."""
+    classes = len(image_folder(options.data / folder, None).classes)
+    if name == "facebook/dinov2-small":
+        model = FrozenDinov2(classes).eval()
+        owner, attribute = model, "head"
+    elif folder.startswith("imagenette"):
+        return pcx.load_model(name)
+    else:
+        model = pcx.load_model(name)
+        owner, attribute, model.class_names = model, "fc", None
+    path = cached(options, name, f"head {folder}").with_suffix(".safetensors")
+    options.cache.mkdir(exist_ok=True)
+    if not path.exists():
+        setattr(owner, attribute, torch.nn.Identity())
+        dataset = image_folder(options.data / folder, preprocessing_of(model))
+        some = range(0, len(dataset), max(1, len(dataset) // (20 * classes)))
+        x, y = torch.utils.data.default_collate([dataset[i] for i in some])
+        fitted = LogisticRegression(C=0.1, max_iter=500).fit(torch.cat(forward_pass(model, x)), y)
+        state = {"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)}
+        save_file({key: value.float().contiguous() for key, value in state.items()}, path)
+    state = load_file(path)
+    setattr(owner, attribute, torch.nn.Linear(*reversed(state["weight"].shape)))
+    getattr(owner, attribute).load_state_dict(state)
+    return model
 
 
 def photos(folder, count):

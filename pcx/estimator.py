@@ -17,6 +17,7 @@ from pcx.audit.findings import MIN_SCORE, Audit, audit
 from pcx.audit.samples import sample_table
 from pcx.concepts.explain import Explanation, explain
 from pcx.concepts.explorer import Explorer
+from pcx.concepts.inputs import one_input
 from pcx.concepts.strategies import Strategies
 from pcx.data.classes import Classes, class_names_of, label_problem, require_matching_labels
 from pcx.data.opening import with_labels
@@ -67,6 +68,7 @@ _MODEL_SETTINGS = (
     "concept_axis",
     "output",
     "preprocessing",
+    "tokenizer",
     "device",
     "precision",
     "progress",
@@ -104,7 +106,7 @@ class PCX(BaseEstimator):
         That cluster. By default a new one on this machine.
     task, basis, concept, composite, heatmap_composite, classes, class_names : optional
         As for `ConceptModel`. By default those of `model`, or else the defaults there.
-    concept_axis, output, preprocessing, device, precision, progress : optional
+    concept_axis, output, preprocessing, tokenizer, device, precision, progress : optional
         Likewise.
 
     Attributes
@@ -158,6 +160,7 @@ class PCX(BaseEstimator):
         concept_axis: int | Mapping[str, int] | None = None,
         output: int | str | None = None,
         preprocessing: Callable[..., Any] | None = None,
+        tokenizer: Any = None,
         device: str | torch.device | None = None,
         precision: str | None = None,
         progress: bool | None = None,
@@ -186,6 +189,7 @@ class PCX(BaseEstimator):
         self.concept_axis = concept_axis
         self.output = output
         self.preprocessing = preprocessing
+        self.tokenizer = tokenizer
         self.device = device
         self.precision = precision
         self.progress = progress
@@ -407,15 +411,106 @@ class PCX(BaseEstimator):
         self._require_fitted()
         return summarise(self.store_, self.fit_, self.false_alarm_rate, self.n_prototypes)
 
-    def explain(
-        self, x: Any, label: int | str | None = None, prototype: int | None = None
-    ) -> Explanation:
-        """Show how one input differs from its nearest prototype, concept by concept.
+    def factors(self, label: int | str) -> pd.DataFrame:
+        """Split a class's evidence into a few parts that can be seen and named.
+
+        They are fitted on a sample of the class when first asked for, and `save` keeps them.
 
         Parameters
         ----------
-        x : tensor, image or path
-            One input.
+        label : int or str
+            A class, by its label or its name.
+
+        Returns
+        -------
+        DataFrame
+            A row for each factor, the largest first: its number (`factor`), its `share` of the
+            class's relevance, its `name`, whether it `is_context` (missing before `describe`), who
+            named it (`named_by`), and its share in each prototype. `attrs` has the `remainder`,
+            the `layer` and a `sentence`.
+        """
+        return self.concepts.factors.table(label)
+
+    def factor_maps(self, x: Any, label: int | str | None = None) -> np.ndarray:
+        """Show where each factor counts in one input.
+
+        Parameters
+        ----------
+        x
+            As for `explain`.
+        label : int or str, optional
+            The class. By default the prediction.
+
+        Returns
+        -------
+        ndarray of shape (factors, *positions of the input)
+        """
+        explorer = self.concepts
+        inputs = one_input(explorer, x)
+        label = explorer.target(inputs).label if label is None else explorer.members(label).label
+        return explorer.factors.maps(inputs, label)
+
+    def prototypes(self, label: int | str) -> pd.DataFrame:
+        """List the ways in which the model recognises a class.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+
+        Returns
+        -------
+        DataFrame
+            A row for each `prototype`: its `share` of the samples, a `description` by the factors
+            that set it apart, and your `name` and `mark`.
+        """
+        return self.concepts.factors.prototypes(label)
+
+    def describe(self, encoder: Any = None, words: Sequence[str] = ()) -> Self:
+        """Name the factors and findings of a run on images. It needs the extra `names`.
+
+        Parameters
+        ----------
+        encoder : str or Encoder, optional
+            A CLIP or SigLIP model by its hub name, or your own. By default OpenAI's ViT-B/32.
+        words : list of str, optional
+            Names to consider besides pcx's vocabulary.
+
+        Returns
+        -------
+        self
+        """
+        self.concepts.names.describe(encoder, words, self.audit)
+        return self
+
+    def search(self, query: Any, encoder: Any = None) -> pd.DataFrame:
+        """Find the factors that show something. It calls `describe` if that is still to do.
+
+        Parameters
+        ----------
+        query : str, image or Path
+            Words, or a picture of the thing.
+        encoder : Encoder, optional
+            Your own, if the run was described with it and has been loaded since.
+
+        Returns
+        -------
+        DataFrame
+            A row for each factor, the best first: `label`, `class_name`, `factor`, `score` (a
+            cosine), `name` and `share`.
+        """
+        return self.concepts.names.search(query, encoder, self.audit)
+
+    def explain(
+        self, x: Any, label: int | str | None = None, prototype: int | None = None
+    ) -> Explanation:
+        """Say what one prediction rests on, and how that differs from its nearest prototype.
+
+        Parameters
+        ----------
+        x : tensor, image, path, text, int or Prediction
+            One input; a training sample by its index, file name or row in `sample_table`; or a
+            row of a result, such as `result[3]`.
         label : int or str, optional
             Compare with this class instead of the predicted one: why not that one?
         prototype : int, optional
@@ -434,8 +529,8 @@ class PCX(BaseEstimator):
 
         Parameters
         ----------
-        x : tensor, image or path
-            One input.
+        x
+            As for `explain`.
         concepts : list
             Each entry is a concept, a list of them, or a zennit-crp condition dictionary.
         label : int or str, optional
@@ -445,7 +540,7 @@ class PCX(BaseEstimator):
         -------
         ndarray of shape (entries, *positions of the input)
         """
-        return self.concepts.heatmaps(x, concepts, label)
+        return self.concepts.heatmaps(one_input(self.concepts, x), concepts, label)
 
     def audit(self, min_score: float = MIN_SCORE) -> Audit:
         """Look for shortcuts, bad labels, clusters of outliers and shared strategies.
@@ -552,6 +647,25 @@ class PCX(BaseEstimator):
         self.fit_.notes.set_concept(concept, name)
         return self
 
+    def name_factor(self, label: int | str, factor: int, name: str) -> Self:
+        """Name a factor, in place of any machine's name. `save` keeps it.
+
+        Parameters
+        ----------
+        label : int or str
+            The factor's class.
+        factor : int
+        name : str
+            "" removes the name.
+
+        Returns
+        -------
+        self
+        """
+        label = self.concepts.members(label).label
+        self.fit_.notes.set_factor((label, self.concepts.factors.require(label, factor)), name)
+        return self
+
     @property
     def strategies(self) -> Strategies:
         """Comparisons of prototypes, classes and data sets, and SpRAy."""
@@ -590,10 +704,11 @@ class PCX(BaseEstimator):
         return self.fit_.calibration.kind
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
-        """Write vectors, prototypes, calibration and parameters to one file. It holds no code.
+        """Write vectors, prototypes, factors, calibration and parameters to one file.
 
-        Names, marks and a held-out calibration that the file already has for the same prototypes
-        are kept, and this run takes them on.
+        It holds no code. Factors that are still missing are fitted first, if the run was given its
+        model and samples. Names, marks and a held-out calibration that the file already has for
+        the same prototypes are kept, and this run takes them on.
 
         Parameters
         ----------
@@ -602,7 +717,7 @@ class PCX(BaseEstimator):
         overwrite : bool, default False
             Drop those that were made for other prototypes, instead of refusing.
         """
-        self._require_fitted()
+        self.concepts.factors.fit_for_saving()
         path, parameters = Path(path), self.get_params(deep=False)
         del parameters["model"]
         settings = plain_parameters(parameters | self._inherited_settings())

@@ -1,6 +1,6 @@
 """What `predict` returns."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +8,16 @@ import numpy as np
 import pandas as pd
 
 from pcx.support.tables import PREDICTIONS, write_csv
+
+
+class InputOrigin:
+    """The data that was predicted, for `explain`. A copy or a pickle leaves it behind."""
+
+    def __init__(self, source: object = None) -> None:
+        self.source = source
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return InputOrigin, ()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,9 +82,10 @@ class Prediction:
     tests: np.ndarray
     test_names: tuple[str, ...]
     calibration: str
+    origin: InputOrigin = field(default_factory=InputOrigin)
 
     def _columns(self) -> dict[str, Any]:
-        shared = ("test_names", "calibration")
+        shared = ("test_names", "calibration", "origin")
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in shared}
 
     def __len__(self) -> int:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pcx.data.display import smooth
+from pcx.data.display import Picture, smooth
+from pcx.data.tokens import Passage
 
 _CROP_ABOVE = 0.15  # of the heatmap's peak
 _FADE_BELOW = 0.35  # likewise
@@ -10,8 +11,10 @@ _FADED = 0.35  # the brightness that is left where the concept is absent
 _SMALLEST = 0.3  # of the image's side, so that some context remains
 
 
-def crop_to_concept(picture: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
+def crop_to_concept(picture: Picture, heatmap: np.ndarray) -> Picture:
     """Crop a square around the heatmap's mass and darken the rest. A signal is only cut."""
+    if isinstance(picture, Passage):
+        return picture.with_heatmap(heatmap)
     strength = smooth(np.maximum(heatmap, 0), 1 / 32)
     if not strength.max() > 0:
         return picture

@@ -3,13 +3,17 @@
 import html
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from pcx.concepts.explorer import Explorer
-from pcx.data.batches import Inputs, main_input
+from pcx.concepts.factors.comparison import FactorComparison, compare
+from pcx.concepts.factors.wording import MACHINE_NAMES
+from pcx.concepts.inputs import one_input
+from pcx.data.batches import Inputs
+from pcx.errors import DataError
 from pcx.prototypes.matching import compress
 from pcx.run.members import Members
 from pcx.run.verdict import judge
@@ -17,15 +21,18 @@ from pcx.run.verdict import judge
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from pcx.views.explanation import EvidenceRow
+
 USUAL, OVER, UNDER, OPPOSING = "as usual", "over-used", "under-used", "opposing"
 _UNUSUAL_DEVIATIONS = 2.0
+_LARGE_REMAINDER = 0.2
 _SHOWN = {USUAL: 2, OVER: 2, UNDER: 1, OPPOSING: 1}
 _LEADS = {USUAL: "Used as usual", OVER: "Over-used", UNDER: "Under-used", OPPOSING: "Against it"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """How one input's concept vector differs from a prototype.
+    """What one prediction rests on, and how that differs from a prototype.
 
     Attributes
     ----------
@@ -33,7 +40,7 @@ class Explanation:
         What the input is compared with.
     predicted : str
         The name of the class that the model predicts.
-    p_value, is_outlier
+    p_value, is_outlier, reason
         As from `predict`. For another class or prototype, how well the input fits that one.
     distance : float
         The squared Mahalanobis distance, which is `single_concept + combination`.
@@ -48,6 +55,7 @@ class Explanation:
     prototype: int
     p_value: float
     is_outlier: bool
+    reason: str
     distance: float
     single_concept: float
     combination: float
@@ -88,7 +96,7 @@ class Explanation:
 
     @cached_property
     def shown(self) -> list[int]:
-        """The concepts that the text and the figure name."""
+        """The main concepts of each usage."""
         return [c for usage, count in _SHOWN.items() for c in self._with_usage(usage)[:count]]
 
     @cached_property
@@ -102,24 +110,66 @@ class Explanation:
         """The data set indices of the prototype's most typical training samples."""
         return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
 
+    @cached_property
+    def _comparison(self) -> FactorComparison | None:
+        factors = self._explorer.factors
+        if not factors.are_at_hand(self.label):
+            return None
+        return compare(factors, self._inputs, self._members, self.prototype)
+
+    @property
+    def factors(self) -> pd.DataFrame:
+        """A row for each factor: its `share` here, its `usual` one, and so its `usage`."""
+        self._explorer.factors.of(self.label)  # says what is missing, if it cannot be fitted
+        assert self._comparison is not None
+        return self._comparison.table
+
+    @cached_property
+    def factor_maps(self) -> np.ndarray:
+        """Where each factor counts, as (factors, *positions of the input)."""
+        if self._comparison is not None and self._comparison.maps is not None:
+            return self._comparison.maps
+        return self._explorer.factors.maps(self._inputs, self.label)
+
     def sentences(self) -> list[str]:
         """Put the comparison into words.
 
         Returns
         -------
         list of str
-            The verdict, the main concepts of each usage, and the distance.
+            What the prediction rests on, the verdict, and what counts more or less than usual.
+            They speak of concepts only if the run has no factors, and cannot fit them.
         """
-        notes = self._explorer.fit.notes
-        target = notes.prototype(self.label, self.prototype)
+        comparison = self._comparison
+        is_classification = not self._explorer.store.fingerprint.get("task")
+        headline = f"{'The model predicts' if is_classification else 'The target is'} "
+        headline += self.predicted
+        if comparison is None:
+            return [f"{headline}.", self._verdict(), *self._concept_sentences()]
+        if not (grounds := comparison.grounds()):
+            headline += f", and no factor speaks for {self.class_name}"
+        elif self.class_name == self.predicted:
+            headline += f", mainly from {grounds}"
+        else:
+            headline += f". What speaks for {self.class_name} is mainly {grounds}"
+        lines = [f"{headline}.", self._verdict(), *comparison.sentences()]
+        if abs(comparison.remainder) >= _LARGE_REMAINDER:
+            lines.append(f"{abs(comparison.remainder):.0%} of its relevance fits no factor.")
+        if any(name.is_guess for name in comparison.names):
+            lines.append(MACHINE_NAMES)
+        return lines
+
+    def _verdict(self) -> str:
+        target = self._explorer.fit.notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
         verdict = "is unusual" if self.is_outlier else "is ordinary"
-        is_classification = not self._explorer.store.fingerprint.get("task")
-        opening = "The model predicts" if is_classification else "The target is"
-        lines = [
-            f"{opening} {self.predicted}. Compared with {target} of {self.class_name} "
-            f"({share:.0%} of that class), this input {verdict} (p={self.p_value:.2g})."
-        ]
+        return (
+            f"Compared with {target} of {self.class_name} ({share:.0%} of that class), this input "
+            f"{verdict} (p={self.p_value:.2g}){self.reason and ': '}{self.reason}."
+        )
+
+    def _concept_sentences(self) -> list[str]:
+        notes, lines = self._explorer.fit.notes, []
         for usage, lead in _LEADS.items():
             rows = self.concepts.loc[self._with_usage(usage)[: _SHOWN[usage]]]
             parts = [
@@ -128,11 +178,6 @@ class Explanation:
             ]
             if parts:
                 lines.append(f"{lead}: {' and '.join(parts)}.")
-        mix = "unusual combinations add" if self.combination >= 0 else "usual combinations take off"
-        lines.append(
-            f"The squared distance is {self.distance:,.0f}: single concepts make "
-            f"{self.single_concept:,.0f}, and {mix} {abs(self.combination):,.0f}."
-        )
         return lines
 
     def __repr__(self) -> str:
@@ -141,29 +186,60 @@ class Explanation:
     def _repr_html_(self) -> str:
         return f"<p>{'<br>'.join(map(html.escape, self.sentences()))}</p>"
 
-    def plot(self, references: int = 5) -> "Figure":
-        """Draw the input, the prototype, and each concept's heatmap and reference samples.
+    def plot(self, references: int = 5, of: Literal["factors", "concepts"] = "factors") -> "Figure":
+        """Draw the input, the prototype, and where each main factor lies, with its examples.
 
         Parameters
         ----------
         references : int, default 5
             The number of training samples in each row.
+        of : {"factors", "concepts"}, default "factors"
+            With "concepts", the rows show the single channels that drive the verdict.
 
         Returns
         -------
         Figure
         """
-        from pcx.views.explanation import ConceptRow, plot_explanation
+        from pcx.views.explanation import plot_explanation
 
-        explorer, training = self._explorer, self._explorer.training
-        picture = training.display(main_input(self._inputs)[0])
-        typical, crops = [], {}
-        if training.has_pictures and references > 0:
-            typical = training.pictures(self._members.typical(self.prototype, references))
-            crops = explorer.crops(self.shown, count=references)
-        rows = [
-            ConceptRow(
-                explorer.fit.notes.concept(concept),
+        if of not in ("factors", "concepts"):
+            raise DataError(f"of must be 'factors' or 'concepts', not {of!r}.")
+        training, notes = self._explorer.training, self._explorer.fit.notes
+        picture, count = training.picture(self._inputs), references * training.has_pictures
+        typical = training.pictures(self._members.typical(self.prototype, count))
+        if of == "factors" and self._comparison is not None:
+            kind, lines, whole = "factor", self.sentences(), self.factor_maps.sum(0)
+            rows = self._factor_rows(self._comparison, count)
+        else:
+            kind, lines, whole = "concept", [self._verdict()], self.heatmaps[None]
+            rows = self._concept_rows(count)
+        name = notes.prototype(self.label, self.prototype)
+        return plot_explanation(lines, picture, whole, name, typical, rows, kind)
+
+    def _factor_rows(self, comparison: FactorComparison, count: int) -> list["EvidenceRow"]:
+        from pcx.views.explanation import EvidenceRow
+
+        shown = comparison.shown()
+        examples = self._explorer.factors.examples(self.label, shown, count)
+        return [
+            EvidenceRow(
+                comparison.names[k].caption(),
+                row.usage,
+                row.share,
+                row.usual,
+                self.factor_maps[k],
+                examples[k],
+            )
+            for k, row in comparison.table.loc[shown].iterrows()
+        ]
+
+    def _concept_rows(self, count: int) -> list["EvidenceRow"]:
+        from pcx.views.explanation import EvidenceRow
+
+        crops = self._explorer.crops(self.shown, count=count) if count else {}
+        return [
+            EvidenceRow(
+                self._explorer.fit.notes.concept(concept),
                 row.usage,
                 row.relevance,
                 row.prototype,
@@ -172,17 +248,13 @@ class Explanation:
             )
             for concept, row in self.concepts.loc[self.shown].iterrows()
         ]
-        lines, name = self.sentences(), explorer.fit.notes.prototype(self.label, self.prototype)
-        return plot_explanation(
-            [lines[0], lines[-1]], picture, self.heatmaps[None], name, typical, rows
-        )
 
 
 def explain(
     explorer: Explorer, x: Any, class_: int | str | None, prototype: int | None, rate: float
 ) -> Explanation:
     """Compare one input with a prototype; by default with the nearest of its predicted class."""
-    inputs, classes = explorer.model.one_input(x), explorer.store.classes
+    inputs, classes = one_input(explorer, x), explorer.store.classes
     prototypes = explorer.fit.prototypes
     target = explorer.target(inputs, None if class_ is None else classes.label(class_))
     members = explorer.members(target.label)
@@ -195,11 +267,12 @@ def explain(
     parts, single = delta * precision.times(delta), delta**2 * precision.own_terms()
     predicted = int(target.row.prediction[0])
     if (members.label, prototype) == (predicted, nearest):
-        p_value = judge(target.row, None, explorer.fit, classes.names, rate).p_value[0]
+        verdict = judge(target.row, None, explorer.fit, classes.names, rate)
+        p_value, reason = verdict.p_value[0], verdict.reason[0]
     else:
         distance = np.array([max(parts.sum(), 0)])
         score = prototypes.scores_at(labels, distance, np.array([target.evidence]))
-        p_value = prototypes.calibration_.p_values(score)[0]
+        p_value, reason = prototypes.calibration_.p_values(score)[0], ""
 
     residuals = compress(members.vectors, prototypes.power) - mixture.means_[members.prototype]
     unusual = np.abs(delta) > _UNUSUAL_DEVIATIONS * np.sqrt(np.square(residuals).mean(0))
@@ -223,6 +296,7 @@ def explain(
         prototype=prototype,
         p_value=float(p_value),
         is_outlier=bool(p_value <= rate),
+        reason=reason,
         distance=float(parts.sum()),
         single_concept=float(single.sum()),
         combination=float(parts.sum() - single.sum()),

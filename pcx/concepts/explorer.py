@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,9 +12,12 @@ import torch
 
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
+from pcx.concepts.factors.factors import Factors
+from pcx.concepts.names.names import Names
 from pcx.concepts.ranking import By
 from pcx.concepts.training import TrainingSamples
-from pcx.data.batches import Inputs, main_input
+from pcx.data.batches import Inputs, main_input, take
+from pcx.data.display import Picture
 from pcx.data.opening import open_source
 from pcx.data.rows import Rows, joined_rows
 from pcx.errors import UnsupportedOperationError
@@ -23,7 +27,7 @@ from pcx.model.invalid import require_finite
 from pcx.model.stored import can_explain, rows_of
 from pcx.model.tasks import Classification, task_of
 from pcx.relevance.conditional import whole_numbers
-from pcx.results import Prediction
+from pcx.results import InputOrigin, Prediction
 from pcx.run.fit import Fit
 from pcx.run.members import Members, members_of
 from pcx.run.verdict import judge
@@ -53,7 +57,9 @@ class Explorer:
         self.model, self.store, self.fit = model, store, fit
         self.layers = fit.layers
         self.training = TrainingSamples(store, model, data)
-        self._crops: dict[tuple[int, int, str], np.ndarray] = {}
+        self.factors = Factors(model, store, fit, self.training)
+        self.names = Names(self.factors)
+        self._crops: dict[tuple[int, int, str], Picture] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_crops": {}}  # they show training samples
@@ -138,7 +144,7 @@ class Explorer:
         by: By = "relevance",
         label: int | str | None = None,
         count: int = 8,
-    ) -> dict[int, list[np.ndarray]]:
+    ) -> dict[int, list[Picture]]:
         """Cut each concept's reference samples down to it. Without heatmaps they stay whole.
 
         Parameters
@@ -192,8 +198,13 @@ class Explorer:
 
     def judge(self, data: Any, false_alarm_rate: float) -> Prediction:
         """Give the verdicts of `PCX.predict`."""
-        rows, files = rows_of(self.model, data, keep_outputs=self.fit.score is not None)
-        return judge(rows, files, self.fit, self.store.classes.names, false_alarm_rate)
+        rows, source = rows_of(self.model, data, keep_outputs=self.fit.score is not None)
+        if isinstance(source, RelevanceStore):
+            files = source.files
+        else:
+            files = np.array(source.files, object)[rows.index] if source.files else None
+        result = judge(rows, files, self.fit, self.store.classes.names, false_alarm_rate)
+        return replace(result, origin=InputOrigin(source))
 
     def target(self, inputs: Inputs, label: int | None = None) -> Target:
         """Explain one input for its prediction, or for the class `label`."""
@@ -257,8 +268,9 @@ class Explorer:
 
     def _cropped(
         self, inputs: Inputs, layer: str, channels: np.ndarray, peaks: np.ndarray
-    ) -> list[np.ndarray]:
+    ) -> list[Picture]:
         with self.model.propagation(inputs, [layer]) as propagation:
             maps = propagation.neuron_heatmaps(propagation.layers[layer], channels, peaks)
-        pictures = map(self.training.display, main_input(inputs))
+        samples = range(len(main_input(inputs)))
+        pictures = (self.training.picture(take(inputs, [sample])) for sample in samples)
         return list(map(crop_to_concept, pictures, maps.cpu().numpy()))

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 
 from pcx.concepts.explorer import Explorer
+from pcx.concepts.factors.wording import MACHINE_NAMES
+from pcx.concepts.inputs import one_input
 from pcx.concepts.ranking import By
 from pcx.concepts.strategies import Strategies
-from pcx.data.batches import main_input
 from pcx.errors import DataError
 from pcx.prototypes.matching import compress
 from pcx.run.risk import of_calibration
@@ -28,8 +29,33 @@ class Figures:
         self._explorer, self._training, self._fit = explorer, explorer.training, explorer.fit
         self._strategies = Strategies(explorer)
 
+    def factors(self, label: Label, samples: int = 6) -> Figure:
+        """Draw a class's factors, each with its share and its clearest examples.
+
+        Parameters
+        ----------
+        label : int or str
+            A class, by its label or its name.
+        samples : int, default 6
+            How many for each factor.
+
+        Returns
+        -------
+        Figure
+        """
+        factors, members = self._explorer.factors, self._explorer.members(label)
+        names, shares = factors.names(members.label), factors.of(members.label).of_class(members)
+        examples = factors.examples(members.label, list(range(len(names))), samples)
+        rows = {f"{x.caption()}\n{shares[x.factor]:.0%}": examples[x.factor] for x in names}
+        note = f"{shares[-1]:.0%} of the relevance belongs to no factor."
+        if any(name.is_guess for name in names):
+            note += f" {MACHINE_NAMES}"
+        return gallery.plot_gallery(f"Factors of {members.name}", rows, note)
+
     def prototypes(self, label: Label, samples: int = 6) -> Figure:
-        """Draw a class's prototypes, each with its share and its most typical samples.
+        """Draw a class's prototypes, each with what sets it apart, and typical samples.
+
+        Their heatmaps show the factors that the prototype uses more than the rest of its class.
 
         Parameters
         ----------
@@ -42,12 +68,11 @@ class Figures:
         -------
         Figure
         """
-        members = self._explorer.members(label)
-        rows = {
-            name: self._training.pictures(members.typical(k, samples))
-            for k, name in enumerate(self._prototype_labels(label, "\n"))
-        }
-        return gallery.plot_gallery(f"Prototypes of {members.name}", rows)
+        factors, members, rows = self._explorer.factors, self._explorer.members(label), {}
+        for k, name in enumerate(self._prototype_labels(label, ", ")):
+            shown = factors.typical(members, k, samples)
+            rows[": ".join(filter(None, [name, factors.what_sets_apart(members, k)]))] = shown
+        return gallery.plot_prototypes(f"Prototypes of {members.name}", rows)
 
     def concepts(self, label: Label, each: int = 3, references: int = 5) -> Figure:
         """Draw how much each prototype of a class uses its main concepts.
@@ -137,7 +162,7 @@ class Figures:
         -------
         Figure
         """
-        inputs = self._explorer.model.one_input(x)
+        inputs = one_input(self._explorer, x)
         concepts = [concepts] if isinstance(concepts, int | np.integer | dict) else list(concepts)
         maps = self._explorer.heatmaps(inputs, concepts, label)
         notes = self._fit.notes
@@ -146,7 +171,7 @@ class Figures:
             for c in concepts
         )
         titled = dict(zip(names, maps, strict=True))
-        return gallery.plot_heatmaps(self._training.display(main_input(inputs)[0]), titled)
+        return gallery.plot_heatmaps(self._training.picture(inputs), titled)
 
     def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
         """Draw the cross-fitted log-likelihoods of a class's training samples.
@@ -263,7 +288,7 @@ class Figures:
         return scores.plot_risk_coverage(table, ax)
 
     def _vector(self, x: Any, label: int) -> np.ndarray:
-        return self._explorer.target(self._explorer.model.one_input(x), label).vector[None]
+        return self._explorer.target(one_input(self._explorer, x), label).vector[None]
 
     def _prototype_labels(self, label: Label, joint: str) -> list[str]:
         members = self._explorer.members(label)

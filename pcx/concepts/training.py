@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from pcx.data.batches import Inputs, main_input
-from pcx.data.display import Display
+from pcx.data.display import Display, Picture
 from pcx.data.images import ImageFiles
 from pcx.data.labels import NO_LABEL
 from pcx.data.opening import open_source
 from pcx.data.plain import plain_training_data
 from pcx.data.sources import Indexed, Source, Stream
+from pcx.data.tokens import Tokenizer
 from pcx.errors import DataError, MismatchError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT
@@ -48,6 +49,7 @@ class TrainingSamples:
                 "This needs the training samples. Pass them: PCX.load(path, model, data)."
             )
         else:
+            data = Path(data) if isinstance(data, str) else data
             source = open_source(data, None, self._model.transform)
             if not store.description["random"]:
                 source = plain_training_data(source, self._model.transform)
@@ -58,17 +60,41 @@ class TrainingSamples:
         return source
 
     @property
-    def has_pictures(self) -> bool:
-        """Whether the samples can be drawn. Wrong or moved ones are still an error."""
+    def are_at_hand(self) -> bool:
+        """Whether the samples were given or are remembered. Wrong ones are an error when read."""
         is_remembered = self._store.files is not None and self._model.transform is not None
-        if not is_remembered and isinstance(self._data, Stream | None):
-            return False
-        return self.display.can_draw(main_input(self.source.example())[0])
+        return is_remembered or self.were_given
+
+    @property
+    def were_given(self) -> bool:
+        return not isinstance(self._data, Stream | None)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether the samples can be drawn."""
+        return self.are_at_hand and self.can_draw(self.source.example())
+
+    @property
+    def are_texts(self) -> bool:
+        return self._tokenizer_for(self.source.example()) is not None
 
     @property
     def display(self) -> Display:
         assert self._model.expectations is not None
         return self._model.expectations.display
+
+    def can_draw(self, inputs: Inputs) -> bool:
+        return bool(self._tokenizer_for(inputs)) or self.display.can_draw(main_input(inputs)[0])
+
+    def picture(self, inputs: Inputs) -> Picture:
+        """The first sample of a batch, to look at."""
+        tokenizer, sample = self._tokenizer_for(inputs), main_input(inputs)[0]
+        return self.display(sample) if tokenizer is None else tokenizer.passage(sample)
+
+    def _tokenizer_for(self, inputs: Inputs) -> Tokenizer | None:
+        x = main_input(inputs)
+        transform = self._model.transform if x.ndim == 2 and not x.is_floating_point() else None
+        return transform if isinstance(transform, Tokenizer) else None
 
     def inputs(self, rows: Any) -> Inputs:
         """The model inputs of these stored rows."""
@@ -82,8 +108,8 @@ class TrainingSamples:
                 yield slice(start, start + len(batch.indices)), batch.inputs
                 start += len(batch.indices)
 
-    def pictures(self, rows: Any) -> list[np.ndarray]:
-        return [self.display(main_input(self.inputs([row]))[0]) for row in rows]
+    def pictures(self, rows: Any) -> list[Picture]:
+        return [self.picture(self.inputs([row])) for row in rows]
 
     def _remembered(self, root: Path) -> Indexed:
         store, transform = self._store, self._model.transform

@@ -126,7 +126,8 @@ def image_transform(transform: Callable[..., Any] | None) -> Callable[[Image.Ima
     if transform is None:
         raise DataError(
             "pcx does not know how to preprocess images for this model or run. Pass a "
-            "Dataset with its transform, or give PCX or PCX.load preprocessing=transform."
+            "Dataset with its transform, or give PCX or PCX.load preprocessing=transform. For "
+            "text, give it tokenizer=."
         )
     return _CalledByKeyword(transform) if _wants_keywords(transform) else transform
 

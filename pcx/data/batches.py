@@ -11,7 +11,7 @@ from pcx.errors import DataError
 
 Inputs = Tensor | Mapping[str, Any]
 
-_LABEL_KEYS = ("labels", "label", "target", "targets", "y")
+LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 _MAIN_KEYS = ("pixel_values", "input_ids", "input_values", "inputs_embeds", "image", "x")
 
 
@@ -44,8 +44,8 @@ def split_batch(item: Any) -> tuple[Inputs, Any]:
             )
         item, labels = item[0], item[1] if len(item) > 1 else None
     if isinstance(item, Mapping):
-        inputs = {k: _as_tensor(v) for k, v in item.items() if k not in _LABEL_KEYS}
-        return inputs, next((item[key] for key in _LABEL_KEYS if key in item), labels)
+        inputs = {k: _as_tensor(v) for k, v in item.items() if k not in LABEL_KEYS}
+        return inputs, next((item[key] for key in LABEL_KEYS if key in item), labels)
     if not isinstance(item, Tensor | np.ndarray):
         raise DataError(
             f"A batch must be a tensor, a dict of tensors or (inputs, labels), but it holds "

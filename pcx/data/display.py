@@ -8,9 +8,11 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
+from pcx.data.tokens import Passage
 from pcx.errors import DataError
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # the mean and deviation of each channel
+Picture = np.ndarray | Passage  # what is shown of a sample
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Display:
         """An image as `(height, width, 3)` in 0 to 1; a signal or row as `(channels, time)`."""
         if not self.can_draw(sample):
             raise DataError(
-                "Only images, volumes, signals and table rows can be drawn, not tokens."
+                "Only images, volumes, signals and table rows can be drawn. For tokens, give PCX "
+                "or PCX.load their tokenizer=."
             )
         values = _channels_first(sample[None], self.channel_axis)[0].detach().float().cpu().numpy()
         if values.ndim < 3:

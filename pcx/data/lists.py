@@ -17,6 +17,7 @@ from pcx.errors import DataError
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
 _FILE_HEADINGS = ("file", "file name", "filename", "path", "image", "image id", "id")
+_TEXT_HEADINGS = ("text", "sentence", "review", "content")
 _NUMBER_HEADINGS = ("label", "output", "index", "id", "class id", "number")
 _LABEL_HEADINGS = ("label", "class", "class name", "category", "target", "y")
 _NAME_HEADINGS = (
@@ -115,6 +116,32 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     inside = all(file.is_relative_to(path.parent) for file in listed)
     samples = list(zip(map(str, listed), numbers, strict=True))
     return ImageFiles(samples, transform, names, str(path.parent) if inside else None)
+
+
+def text_list(path: Path) -> tuple[list[str], list[Any] | None]:
+    """Read a table with a column headed "text", and perhaps one of labels."""
+    rows = read_table(path)
+    headings = [_headings(cells) for _, cells in rows[:10]]
+    start = next((i for i, row in enumerate(headings) if {*row} & {*_TEXT_HEADINGS}), None)
+    if start is None:
+        raise DataError(f"No column of {path} is headed 'text'. Give it that heading.")
+    heading = headings[start]
+    rows = [(line, cells) for line, cells in rows[start:] if _headings(cells) != heading]
+    text_column = next(heading.index(name) for name in _TEXT_HEADINGS if name in heading)
+    label_column = next((heading.index(name) for name in _LABEL_HEADINGS if name in heading), None)
+    named = max(place for place, name in enumerate(heading) if name)
+    for line, cells in rows:
+        if any(cells[named + 1 :]):
+            raise DataError(
+                f"{path}, line {line}: too many cells. Put the text in quotation marks."
+            )
+        if not cells[text_column] or (label_column is not None and not cells[label_column]):
+            raise DataError(f"{path}, line {line}: the text or its label is missing.")
+    texts = [cells[text_column] for _, cells in rows]
+    if label_column is None:
+        return texts, None
+    numbers, names = _numbered(path, [(line, cells[label_column]) for line, cells in rows])
+    return texts, list(numbers) if names is None else [names[number] for number in numbers]
 
 
 class _FileEvidence(NamedTuple):

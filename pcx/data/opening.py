@@ -22,9 +22,11 @@ from pcx.data.lists import is_label_list, label_list
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.samplers import drawable_indices
 from pcx.data.sources import Indexed, InMemory, Source, Stream
+from pcx.data.texts import Texts, open_texts
+from pcx.data.tokens import Tokenizer
 from pcx.errors import DataError
 
-Transform = Callable[[Image.Image], Any]
+Transform = Callable[..., Any]
 _STREAMED_BATCH = 8
 
 
@@ -36,12 +38,14 @@ def open_source(
 ) -> Source:
     """Wrap what the user passed as data.
 
-    Image files get `transform`, or else the model's own preprocessing. A tensor with
+    Image files and strings get `transform`, or else the model's own preprocessing. A tensor with
     `sample_ndim` axes is one sample, not a batch.
     """
     if isinstance(data, Source):
         return data
     transform = transform or (preprocessing_of(model) if model else None)
+    if isinstance(transform, Tokenizer) and (texts := open_texts(data, transform)):
+        return texts
     if isinstance(data, pd.Series):  # a table's row, or its column of files or of samples
         data = data.to_frame().T if pd.api.types.is_numeric_dtype(data) else data.tolist()
     if isinstance(data, pd.DataFrame):
@@ -132,6 +136,8 @@ def with_labels(source: Source, labels: Any) -> Source:
     labels = as_array(labels)
     if labels.shape[:1] != (source.size,):
         raise DataError(f"There are {source.size} inputs, but y has the shape {labels.shape}.")
+    if isinstance(source, Texts):
+        return Texts(source.dataset, labels, source.tokenizer, source.indices)
     if isinstance(source, InMemory):
         in_memory = InMemory(source.load(source.indices).inputs, labels)
         in_memory.columns = source.columns

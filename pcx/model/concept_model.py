@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -24,6 +24,7 @@ from pcx.data.preprocessing import preprocessing_of
 from pcx.data.rows import Rows
 from pcx.data.sources import Source
 from pcx.data.table import MemoryTable
+from pcx.data.tokens import Tokenizer, is_tokenizer
 from pcx.data.transfer import sent_ahead
 from pcx.errors import DataError, ModelError, PCXError
 from pcx.model.cache import WeightCache
@@ -31,7 +32,7 @@ from pcx.model.depths import Depths, choose_depths
 from pcx.model.extractor import Extractor, Target
 from pcx.model.invalid import finite_example, with_invalid_rows
 from pcx.model.keys import keys_of, with_shared_marked
-from pcx.model.loading import load_model
+from pcx.model.loading import class_names_in, load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
 from pcx.model.tasks import Classification, Task, task_class_names, task_of
@@ -84,6 +85,8 @@ class ConceptModel:
         The model output that holds the logits, where pcx cannot tell.
     preprocessing : callable, optional
         Turns a PIL image into a tensor, for data given as files. By default the model's own.
+    tokenizer : Hugging Face tokenizer, optional
+        For a model of text: reads strings, and shows tokens as words. By default the model's own.
     device : str or torch.device, optional
         Where to run. By default where the model is.
     precision : {"float32", "bfloat16"}, default "float32"
@@ -114,6 +117,7 @@ class ConceptModel:
         concept_axis: int | Mapping[str, int] | None = None,
         output: int | str | None = None,
         preprocessing: Callable[..., Any] | None = None,
+        tokenizer: Any = None,
         device: str | torch.device | None = None,
         precision: str = "float32",
         progress: bool = True,
@@ -135,6 +139,7 @@ class ConceptModel:
         self.concept_axis = concept_axis
         self.output = output
         self.preprocessing = preprocessing
+        self.tokenizer = tokenizer
         self.device = device
         self.precision = precision
         self.progress = progress
@@ -223,13 +228,19 @@ class ConceptModel:
 
     @property
     def transform(self) -> Callable[..., Any] | None:
-        """What turns image files into inputs: `preprocessing`, or what did so in training."""
+        """What turns files or strings into inputs: what was given, or what did so in training."""
         expected = self.expectations
+        if self.tokenizer is not None or is_tokenizer(self.preprocessing):
+            return Tokenizer(self.preprocessing if self.tokenizer is None else self.tokenizer)
         if self.preprocessing is not None:
             return self.preprocessing
         if expected is not None and expected.from_files:
             return expected.transform
-        models_own = None if self.model is None else preprocessing_of(self.module)
+        if self.model is None:
+            return None
+        if isinstance(declared := getattr(self.module, "preprocessing", None), Tokenizer):
+            return declared
+        models_own = preprocessing_of(self.module)
         if expected is None or (models_own and expected.could_come_from(models_own)):
             return models_own
         return None
@@ -275,6 +286,8 @@ class ConceptModel:
         -------
         Source
         """
+        if isinstance(data, str):  # one text is no training set
+            data = Path(data)
         return plain_training_data(self.open(data, labelled), self.transform)
 
     def adapted(self, source: Source, labelled: bool = True) -> "ConceptModel":
@@ -330,7 +343,7 @@ class ConceptModel:
     def _lazy_rows(self, data: Any, target: Target, **keep: Any) -> Iterator[Rows]:
         """Check the model now, and pass over the data when the rows are asked for."""
         labelled = target == "label"
-        with self._cache.following_once():
+        with self.unchanged():
             source = data if isinstance(data, Source) else self.open(data, labelled)
             model = self if self.class_map is not None else self.adapted(source, labelled)
             extractor = model.extractor(source.example(), **keep)
@@ -437,6 +450,10 @@ class ConceptModel:
         """Give `make()`, which is kept under `key` until the model changes."""
         self._cache.follow(self.module)
         return self._cache.get(key, make)
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """Within this, the model is compared with its copy only once. Other threads wait."""
+        return self._cache.following_once()
 
     def digest(self) -> str:
         """Give a checksum of the model's weights."""
@@ -572,7 +589,7 @@ class ConceptModel:
             n_outputs,
             labelled=labelled,
             names=names if task_names is None else None,
-            output_names=getattr(self.module, "class_names", None),
+            output_names=class_names_in(self.module),
             labels=source.labels() if reads_labels else (),
         )
         if task_names is None:

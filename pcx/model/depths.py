@@ -70,7 +70,7 @@ class Depths:
 
     def taps(self, inputs: Inputs) -> dict[Site, Callable[[Tensor], Tensor]]:
         """For each layer, the function that summarises its output in a pass over `inputs`."""
-        tokens = _real_tokens(inputs)
+        tokens = real_tokens(inputs)
         return {layer.site: partial(_pooled, layer, tokens) for layer in self._layers.values()}
 
     def read(self, inputs: Inputs, trace: Trace) -> dict[str, Tensor]:
@@ -105,7 +105,7 @@ def input_statistics(inputs: Inputs, are_tokens: bool) -> Tensor:
     """
     x = main_input(inputs).detach()
     if are_tokens:
-        return _token_statistics(x.reshape(len(x), -1), _real_tokens(inputs))
+        return _token_statistics(x.reshape(len(x), -1), real_tokens(inputs))
     x = x.float().reshape(len(x), -1, x.shape[-1] if x.ndim > 1 else 1)
     if x[0].numel() > 4 * _MOST_VALUES:  # some rows tell as much as all
         x = x[:, :: math.ceil(x[0].numel() / (4 * _MOST_VALUES))]
@@ -126,7 +126,7 @@ def _token_statistics(tokens: Tensor, real: Tensor | None) -> Tensor:
 
 def _bag_of_tokens(inputs: Inputs) -> Tensor:
     """The square root of each token's share of its sample. Some tokens share a column."""
-    x, real = main_input(inputs), _real_tokens(inputs)
+    x, real = main_input(inputs), real_tokens(inputs)
     tokens = x.reshape(len(x), -1).long()
     if real is None or real.shape != tokens.shape:
         real = torch.ones_like(tokens, dtype=torch.bool)
@@ -135,7 +135,7 @@ def _bag_of_tokens(inputs: Inputs) -> Tensor:
     return (counts / counts.sum(1, keepdim=True)).sqrt()
 
 
-def _real_tokens(inputs: Inputs) -> Tensor | None:
+def real_tokens(inputs: Inputs) -> Tensor | None:
     """A mask of the positions that are no padding. How much a batch is padded must not matter."""
     x = main_input(inputs)
     real = x != 0 if x.ndim == 2 and not x.is_floating_point() else None

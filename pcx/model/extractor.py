@@ -76,14 +76,16 @@ class Extractor:
         return columns
 
     def output_weights(self, trace: Trace, label: int | None) -> Tensor:
-        """For one sample: the weight of each logit in a class's score; by default the first's."""
+        """The weight of each logit in each sample's first score for a class, or for any."""
         labels = None
         if label is not None and isinstance(self.task, Classification):
-            labels = torch.tensor([label], device=self.engine.device)
+            labels = torch.full((len(trace.logits),), label, device=self.engine.device)
         logits, found = self._targets(trace, labels)
         found = found.truth or found
-        row = row_of_class(found.label.tolist(), label, self.classes)
-        return torch.autograd.grad(found.score[row], logits)[0]
+        row_of_class(found.label.tolist(), label, self.classes)  # refuses a class that is absent
+        rows = np.flatnonzero([label in (None, each) for each in found.label.tolist()])
+        _, first = np.unique(found.sample.cpu().numpy()[rows], return_index=True)
+        return torch.autograd.grad(found.score[rows[first].tolist()].sum(), logits)[0]
 
     def labels(self, batch: Batch, required: bool = False) -> np.ndarray:
         """Each sample's class number, or `NO_LABEL` unless labels are `required`."""

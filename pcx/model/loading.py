@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pcx.data.preprocessing import Preprocessing
+from pcx.data.tokens import Tokenizer
 from pcx.errors import ModelError
 from pcx.model.checkpoints import Checkpoint, read_weights
 from pcx.model.processors import from_image_processor
@@ -48,7 +49,8 @@ def load_model(
     Returns
     -------
     torch.nn.Module
-        The model, in evaluation mode. One from a hub knows how to preprocess its images.
+        The model, in evaluation mode. One from a hub knows how to preprocess its images or
+        its text.
 
     Raises
     ------
@@ -69,6 +71,15 @@ def load_model(
 def is_hub_name(name: object) -> bool:
     """Say whether loading this name runs no code but that of installed libraries."""
     return isinstance(name, str) and _HUB_NAME.fullmatch(name) is not None
+
+
+def class_names_in(model: nn.Module) -> list[str] | None:
+    """Find a model's name for each output: its `class_names`, or a text model's `id2label`."""
+    config = getattr(model, "config", None)
+    labels = getattr(config, "id2label", None) if hasattr(config, "vocab_size") else None
+    if hasattr(model, "class_names") or not labels or labels.get(0) == "LABEL_0":
+        return getattr(model, "class_names", None)
+    return [name for _, name in sorted(labels.items())]
 
 
 def _from_hub(name: str, checkpoint: Checkpoint | None, download: bool) -> nn.Module:
@@ -176,12 +187,19 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
     head = {}
     if classes:
         head = {"num_labels": classes["num_classes"], "ignore_mismatched_sizes": True}
-    # Before torch 2.10, loading a pickle can run code even with weights_only.
-    use_safetensors = True if torch.__version__ < "2.10" else None
-    with _without_conversion_service():
-        model = transformers.AutoModelForImageClassification.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=use_safetensors, **head
-        )
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    is_for_text = hasattr(config, "vocab_size") and not hasattr(config, "image_size")
+    kind = transformers.AutoModelForImageClassification
+    if is_for_text:
+        kind = transformers.AutoModelForSequenceClassification
+        if not classes and not any("Classification" in x for x in config.architectures or ()):
+            raise ModelError(f"{name} has no trained classifier. Pass its fine-tuned weights.")
+    with safe_hub_options() as options:
+        model = kind.from_pretrained(name, **options, **head)
+    if is_for_text:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model.preprocessing = Tokenizer(tokenizer)
+        return model
     if not classes:
         model.class_names = [
             text.split(",")[0] for _, text in sorted(model.config.id2label.items())
@@ -192,13 +210,18 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
 
 
 @contextmanager
-def _without_conversion_service() -> Iterator[None]:
-    """Keep transformers from asking a third service to convert weights, with the user's token."""
+def safe_hub_options() -> Iterator[dict[str, Any]]:
+    """Give transformers' options for a load that runs no foreign code.
+
+    Meanwhile, it asks no third service to convert weights, with the user's token.
+    """
+    # Before torch 2.10, loading a pickle can run code even with weights_only.
+    use_safetensors = True if torch.__version__ < "2.10" else None
     variable = "DISABLE_SAFETENSORS_CONVERSION"
     was_set = variable in os.environ
     os.environ.setdefault(variable, "1")
     try:
-        yield
+        yield {"trust_remote_code": False, "use_safetensors": use_safetensors}
     finally:
         if not was_set:
             os.environ.pop(variable, None)

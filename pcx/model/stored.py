@@ -14,6 +14,7 @@ from pcx.data.expectations import Expectations
 from pcx.data.labels import as_python
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.rows import Rows, joined_rows
+from pcx.data.sources import Source
 from pcx.errors import DataError, PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT, Origin
@@ -70,17 +71,16 @@ def _network_of(model: ConceptModel) -> Network:
         return Network(private_copy(model.module, model.device), "input_x_gradient", model.output)
 
 
-def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, np.ndarray | None]:
-    """The predictions of a run's model, and their image files. A store spares the pass.
+def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, Source | RelevanceStore]:
+    """The predictions of a run's model, and the opened data. A store spares the pass.
 
     `keep` goes to the `Extractor`.
     """
     if not isinstance(data, RelevanceStore):
-        with model._cache.following_once():
+        with model.unchanged():
             source = model.open(data)
             batches = model._lazy_rows(source, "prediction", **keep)
-        rows = joined_rows(list(batches))
-        return rows, np.array(source.files, object)[rows.index] if source.files else None
+        return joined_rows(list(batches)), source
     assert model.origin is not None and model.expectations is not None
     keys = ("weights", "composite", "classes", "task", "output")
     made_with = {key: model.origin.fingerprint.get(key) for key in keys}
@@ -95,7 +95,7 @@ def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, np.ndarr
         )
         require_match(stored, needed, data.path, REFIT)
     require_normalisation(model.expectations.normalisation, data.description["normalisation"])
-    return rows, data.files
+    return rows, data
 
 
 def held_out_rows(model: ConceptModel, data: Any, keep_outputs: bool) -> tuple[Rows, list[str]]:

@@ -7,7 +7,8 @@ from sklearn.cluster import KMeans
 
 from pcx.prototypes.matching import Match, compress
 from pcx.prototypes.mixture import PrototypeMixture
-from pcx.prototypes.selection import choose_groups, count_distinct
+from pcx.prototypes.selection import count_distinct
+from pcx.prototypes.strategies import choose_groups
 
 FEW_SAMPLES = 5  # a class with fewer borrows its spread from the other classes
 _SAMPLES_EACH = 3  # the fewest samples, on average, behind a prototype that was asked for
@@ -36,7 +37,7 @@ class ClassJob(NamedTuple):
 def run_job(job: ClassJob) -> tuple[dict[str, Any], dict[str, Any]]:
     """The mixture, and the results for each row, as plain values."""
     points = compress(job.vectors, job.power)
-    mixture, held_out = fit_class(job.settings, points, job.usable, job.groups)
+    mixture, held_out = fit_class(job.settings, points, job.usable, job.groups, job.power)
     return mixture.state(), {
         "prototype": mixture.measure(points)[1].argmax(1),
         "distance": held_out.distance,
@@ -52,14 +53,18 @@ def folds_of(groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
 
 
 def fit_class(
-    settings: MixtureSettings, points: np.ndarray, usable: np.ndarray, groups: np.ndarray
+    settings: MixtureSettings,
+    points: np.ndarray,
+    usable: np.ndarray,
+    groups: np.ndarray,
+    power: float,
 ) -> tuple[PrototypeMixture, Match]:
     """Fit the usable points, and match each point to a mixture that has not seen its group.
 
     Prototypes are numbered from the most to the least common.
     """
     vectors = points[usable]
-    start = choose_groups(vectors, settings.seed) if settings.prototypes is None else None
+    start = choose_groups(vectors, power, settings.seed) if settings.prototypes is None else None
     if start is None and len(vectors) > _LARGE and settings.reg_covar == "auto":
         start = _k_means(settings, vectors)  # one sample hardly moves them, so all folds share them
     mixture = _by_weight(_fit(settings, vectors, start))

@@ -20,6 +20,7 @@ from pcx.prototypes.error_model import ErrorModel
 from pcx.prototypes.matching import Match
 from pcx.prototypes.scores.combined import CombinedScore
 from pcx.prototypes.scores.relevance import training_set
+from pcx.run.factors import KeptFactors
 from pcx.run.held_out import Reference, errors_of
 from pcx.run.notes import Notes
 from pcx.run.risk import RISK_COLUMNS, risk_coverage
@@ -58,6 +59,8 @@ class Fit:
     risk_coverage: pd.DataFrame | None = None  # of the held-out samples, if they had labels
     has_groups: bool = False  # whether the user has named dependent samples
     notes: Notes = field(default_factory=Notes)
+    factors: KeptFactors = field(default_factory=KeptFactors)
+    naming: dict[str, Any] = field(default_factory=dict)  # see `pcx.concepts.names.names`
     seen: dict[Path, Any] = field(default_factory=dict)  # by file; see `pcx.run.saving`
 
     @classmethod
@@ -175,6 +178,18 @@ class Fit:
                     f"{notes.prototype(*key)} is dropped. Mark the new one.",
                     stacklevel=3,
                 )
+        for label in earlier.factors.labels():
+            names = {k: name for (c, k), name in notes.factor_names.items() if c == label}
+            if earlier._has_same(label, self, relabel[label]):
+                self.factors[relabel[label]] = earlier.factors[label]
+                self.notes.factor_names |= {(relabel[label], k): name for k, name in names.items()}
+            elif names:
+                warnings.warn(
+                    f"The samples of label {relabel[label]} have changed, so the names of its "
+                    f"factors are dropped: {', '.join(names.values())}. Name the new ones.",
+                    stacklevel=3,
+                )
+        self.naming = earlier.naming
 
     def _has_same(self, label: int, other: "Fit", other_label: int) -> bool:
         if other_label not in other.prototypes.mixtures_:
@@ -208,6 +223,8 @@ class Fit:
             "prototype_calibration": vars(prototypes.calibration_),
             "error_calibration": self.error_model.state(),
             "notes": self.notes.state(),
+            "factors": self.factors.state(),
+            "naming": self.naming,
             "samples": {
                 "prototype": prototypes.assignments_,
                 "log_likelihood": prototypes.held_out_likelihoods_,
@@ -252,6 +269,8 @@ class Fit:
             Reference(store.predictions, prototypes.assignments_, tests),
             has_groups=state.get("has_groups", False),
             notes=Notes.from_state(state["notes"]),
+            factors=KeptFactors(state["factors"]),
+            naming=state.get("naming", {}),
         )
         if "score" in state:
             fit.score = ChosenScore.from_state(state["score"], score, store.rows(layers))

@@ -12,11 +12,12 @@ MARKS = ("valid", "spurious", "mislabelled")
 
 @dataclass
 class Notes:
-    """Names by concept, and names and marks by (label, prototype)."""
+    """Names by concept and by (label, factor), and names and marks by (label, prototype)."""
 
     concept_names: dict[int, str] = field(default_factory=dict)
     prototype_names: dict[tuple[int, int], str] = field(default_factory=dict)
     marks: dict[tuple[int, int], str] = field(default_factory=dict)
+    factor_names: dict[tuple[int, int], str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))
@@ -32,6 +33,9 @@ class Notes:
 
     def set_concept(self, concept: int, name: str) -> None:
         _set(self.concept_names, concept, name)
+
+    def set_factor(self, key: tuple[int, int], name: str) -> None:
+        _set(self.factor_names, key, name)
 
     def concept(self, concept: int) -> str:
         name = self.concept_names.get(concept)
@@ -64,11 +68,11 @@ class Notes:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        def by_prototype(name: str) -> dict[tuple[int, int], str]:
-            return {(label, prototype): text for (label, prototype), text in state[name]}
+        def by_class(name: str) -> dict[tuple[int, int], str]:
+            return {(label, number): text for (label, number), text in state.get(name, ())}
 
-        concept_names = dict(state["concept_names"])
-        return cls(concept_names, by_prototype("prototype_names"), by_prototype("marks"))
+        tables = map(by_class, ("prototype_names", "marks", "factor_names"))
+        return cls(dict(state["concept_names"]), *tables)
 
 
 def _set(table: dict[Any, str], key: Any, text: str | None) -> None:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pcx.errors import MismatchError, StoreError
+from pcx.run.factors import KeptFactors
 from pcx.run.fit import Fit
 from pcx.run.notes import Notes
 from pcx.store.files import PCX_FILE
 from pcx.store.reader import RelevanceStore
-from pcx.store.runs import Tree, holds_run, read_run, write_run
+from pcx.store.runs import BY_CLASS, Tree, holds_run, read_run, write_run
 from pcx.support.files import PATIENCE, only_writer, side_file
 from pcx.support.outputs import holds_something, require_replaceable
 
@@ -76,6 +77,7 @@ def _merged(
     """The state to write, and what the user must be told about it."""
     try:
         merge = _Merge(path, store, fit, state)
+        merge.take_factors()
         merge.take_notes()
         merge.take_calibration()
     except StoreError as error:
@@ -107,6 +109,24 @@ class _Merge:
         self.lost: list[str] = []  # what the file holds, and this fit cannot take
         self.outdated: list[str] = []  # the same, where `update` has dropped it on purpose
         self.replaced: list[str] = []  # where both have a value of their own
+        self._same_factors: dict[int, int] = {}  # the label here, by that in the file
+
+    def take_factors(self) -> None:
+        """Keep the file's factors and a machine's names, where this fit has none of its own."""
+        factors, saved = self.fit.factors, KeptFactors(self.saved["factors"])
+        naming = self.saved.get("naming", {})
+        for saved_label in saved.labels():
+            label = self._our_label(saved_label)
+            if label is None or not self._has_same_concepts():
+                continue
+            theirs = saved[saved_label]
+            is_ours = label in factors and (factors[label].named_by or not theirs.named_by)
+            if not is_ours and (label not in factors or factors[label].are_same_as(theirs)):
+                factors[label] = theirs
+                self.fit.naming = self.fit.naming or naming
+            if factors[label].are_same_as(theirs):
+                self._same_factors[saved_label] = label
+        self.state |= {"factors": factors.state(), "naming": self.fit.naming}
 
     def take_notes(self) -> None:
         notes = Notes.from_state(self.state["notes"])
@@ -114,18 +134,19 @@ class _Merge:
             ours, seen = getattr(notes, name), getattr(self.seen.notes, name)
             for key in seen | saved:
                 if saved.get(key) != seen.get(key):
-                    self._take_note(ours, key, saved.get(key), seen.get(key))
+                    self._take_note(name, ours, key, saved.get(key), seen.get(key))
         self.state["notes"] = notes.state()
 
     def _take_note(
-        self, ours: dict[Any, str], key: Any, text: str | None, seen: str | None
+        self, table: str, ours: dict[Any, str], key: Any, text: str | None, seen: str | None
     ) -> None:
         """The file has `text` in place of `seen`; None stands for no note."""
         our_key: int | tuple[int, int] | None
         if isinstance(key, tuple):
-            label = self._our_label(key[0])
+            kind = "factor" if table == "factor_names" else "prototype"
+            label = self._same_factors.get(key[0]) if kind == "factor" else self._our_label(key[0])
             our_key = None if label is None else (label, key[1])
-            what = f"{text!r} on prototype {key[1]} of {self.saved_store.classes.names[key[0]]}"
+            what = f"{text!r} on {kind} {key[1]} of {self.saved_store.classes.names[key[0]]}"
         else:
             our_key = key if self._has_same_concepts() else None
             what = f"{text!r} on concept {key}"
@@ -191,7 +212,7 @@ def _is_held_out(state: Tree) -> bool:
 
 
 def _has_parts(key: str, value: Any) -> bool:
-    return isinstance(value, dict) and key not in ("classes", "settings")
+    return isinstance(value, dict) and key not in (*BY_CLASS, "settings")
 
 
 def _calibration_of(state: Tree) -> Tree:

@@ -15,6 +15,7 @@ from pcx.store.files import keep_additions, reading, writing
 from pcx.store.reader import RelevanceStore
 
 Tree = dict[str, Any]  # arrays become data sets, mappings groups, and all else JSON attributes
+BY_CLASS = ("classes", "factors")  # the groups that are read class by class
 
 
 class ClassesOnDisk(Mapping[str, Tree]):
@@ -31,6 +32,9 @@ class ClassesOnDisk(Mapping[str, Tree]):
     def __getitem__(self, label: str) -> Tree:
         return self.read(label)
 
+    def __contains__(self, label: object) -> bool:
+        return label in self.labels
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.labels)
 
@@ -39,10 +43,12 @@ class ClassesOnDisk(Mapping[str, Tree]):
 
 
 class SavedClasses(ClassesOnDisk):
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    """A group of a run file with a tree for each class."""
+
+    def __init__(self, path: Path, group: str = "classes") -> None:
+        self.path, self._group = path.absolute(), f"run/{group}"
         with reading(self.path) as file:
-            classes = file["run/classes"]
+            classes = file.get(self._group, {})
             self.labels, self._fit_id = list(classes), _fit_id(file)
             sizes: list[int] = []
             for label in self.labels[:20]:
@@ -55,7 +61,7 @@ class SavedClasses(ClassesOnDisk):
                 raise StoreError(
                     f"{self.path} has been fitted anew since it was loaded. Load it again."
                 )
-            return read_tree(file[f"run/classes/{label}/{name}"])
+            return read_tree(file[f"{self._group}/{label}/{name}"])
 
 
 def _fit_id(file: h5py.File) -> bytes:
@@ -74,8 +80,8 @@ def write_run(path: Path, store: RelevanceStore, run: Tree) -> None:
 def read_run(path: Path) -> tuple[RelevanceStore, Tree]:
     store = RelevanceStore(path)
     with reading(path) as file:
-        state = read_tree(_run_group(file, path), skip="classes")
-    return store, state | {"classes": SavedClasses(path)}
+        state = read_tree(_run_group(file, path), skip=BY_CLASS)
+    return store, state | {group: SavedClasses(path, group) for group in BY_CLASS}
 
 
 def holds_run(path: Path) -> bool:
@@ -116,8 +122,8 @@ def write_tree(group: h5py.Group, tree: Mapping[str, Any]) -> None:
             group.attrs[key] = json.dumps(value, default=np.generic.item)
 
 
-def read_tree(item: h5py.Group | h5py.Dataset, skip: str = "") -> Any:
+def read_tree(item: h5py.Group | h5py.Dataset, skip: tuple[str, ...] = ()) -> Any:
     if isinstance(item, h5py.Dataset):
         return read_array(item)
     tree = {key: json.loads(value) for key, value in item.attrs.items()}
-    return tree | {key: read_tree(item[key]) for key in item if key != skip}
+    return tree | {key: read_tree(item[key]) for key in item if key not in skip}

@@ -7,28 +7,32 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pcx.data.display import Picture
 from pcx.views import style
 
 
-class ConceptRow(NamedTuple):
+class EvidenceRow(NamedTuple):
+    """A factor or a concept."""
+
     name: str
     usage: str
     here: float
     usually: float
     heatmap: np.ndarray
-    references: Sequence[np.ndarray]
+    references: Sequence[Picture]
 
 
 def plot_explanation(
     text: Sequence[str],
-    picture: np.ndarray,
+    picture: Picture,
     heatmap: np.ndarray,
     prototype: str,
-    typical: Sequence[np.ndarray],
-    rows: Sequence[ConceptRow],
+    typical: Sequence[Picture],
+    rows: Sequence[EvidenceRow],
+    kind: str,
 ) -> Figure:
     tiles = style.tile_widths([[picture], typical, *(row.references for row in rows)], 3)
-    widths = [1.7, tiles[0], 0.12, *tiles]
+    widths = [max(1.7, tiles[0]), tiles[0], 0.12, *tiles]
     labels = [f"{row.name}\n{row.usage}" for row in rows]
     left = style.label_room([*labels, "under-used"])
     characters = int(13.2 * (style.TILE * sum(widths) + left))  # 13.2 fit in an inch
@@ -40,13 +44,13 @@ def plot_explanation(
     style.draw_row(figure, spec, 0, 0, [picture]).set_title("This input", fontsize=9)
     whole = figure.add_subplot(spec[0, 1])
     style.draw_heatmap(whole, picture, heatmap)
-    whole.set_title("All concepts", fontsize=9)
+    whole.set_title(f"All {kind}s", fontsize=9)
     style.caption(figure.add_subplot(spec[1, 0]), "Share of relevance")
     style.caption(figure.add_subplot(spec[1, 1]), "Where")
     if typical:
         first = style.draw_row(figure, spec, 0, 3, typical)
         first.set_title(style.plain(f"Typical of {prototype}"), fontsize=9, loc="left")
-        style.caption(figure.add_subplot(spec[1, 3:]), "Samples that use the concept most")
+        style.caption(figure.add_subplot(spec[1, 3:]), f"Training samples that show the {kind}")
 
     values = [0.0, *(value for row in rows for value in (row.here, row.usually))]
     for number, (row, label) in enumerate(zip(rows, labels, strict=True), 2):
@@ -59,8 +63,9 @@ def plot_explanation(
     return figure
 
 
-def _draw_bars(ax: Axes, row: ConceptRow, low: float, high: float) -> None:
+def _draw_bars(ax: Axes, row: EvidenceRow, low: float, high: float) -> None:
     colours = {"over-used": style.RED, "under-used": style.ORANGE, "opposing": style.BLUE}
+    colours |= {"more than usual": style.RED, "less than usual": style.ORANGE}
     colour = colours.get(row.usage, style.COLOURS[2])
     ax.barh([1, 0], [row.here, row.usually], 0.3, color=[colour, style.GREY])
     ax.plot([0, 0], [-0.25, 0.2], [0, 0], [0.75, 1.2], color="black", linewidth=0.6)

@@ -6,23 +6,48 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from pcx.data.display import Picture
 from pcx.views import style
 
-Rows = Mapping[str, Sequence[np.ndarray]]
+Rows = Mapping[str, Sequence[Picture]]
+Shown = tuple[Picture, np.ndarray | None]  # a sample, and perhaps its heatmap
 
 
-def plot_gallery(title: str, rows: Rows) -> Figure:
+def plot_gallery(title: str, rows: Rows, note: str = "") -> Figure:
     """Draw a labelled row of pictures for each entry of `rows`."""
-    widths = style.tile_widths(rows.values(), 3)
-    figure, spec = style.grid(widths, [1.0] * len(rows), (style.label_room(rows), 0.45))
+    widths, left = style.tile_widths(rows.values(), 3), style.label_room(rows)
+    note = style.wrap(note, int(14 * (style.TILE * sum(widths) + left)))
+    top = 0.45 + 0.17 * len(note.splitlines())
+    figure, spec = style.grid(widths, [1.0] * len(rows), (left, top))
+    figure.text(0.5, 1 - 0.36 / figure.get_figheight(), note, ha="center", va="top", fontsize=9)
     for row, (label, pictures) in enumerate(rows.items()):
         style.label_row(style.draw_row(figure, spec, row, 0, pictures), label)
     style.heading(figure, title)
     return figure
 
 
+def plot_prototypes(title: str, prototypes: Mapping[str, Sequence[Shown]]) -> Figure:
+    """Draw each prototype's description, its samples, and below them any heatmaps."""
+    rows = [[picture for picture, _ in shown] for shown in prototypes.values()]
+    widths = style.tile_widths(rows, 5)
+    texts = [style.wrap(text, int(14 * style.TILE * sum(widths))) for text in prototypes]
+    has_maps = any(heatmap is not None for shown in prototypes.values() for _, heatmap in shown)
+    tiles = [1.0] * (1 + has_maps)
+    heights = [x for text in texts for x in (0.14 + 0.15 * len(text.splitlines()), *tiles)]
+    figure, spec = style.grid(widths, heights, (0.08, 0.35))
+    for number, (text, shown) in enumerate(zip(texts, prototypes.values(), strict=True)):
+        top = number * (1 + len(tiles))
+        style.caption(figure.add_subplot(spec[top, :]), style.plain(text), align="left")
+        style.draw_row(figure, spec, top + 1, 0, rows[number])
+        for column, (picture, heatmap) in enumerate(shown):
+            if heatmap is not None:
+                style.draw_heatmap(figure.add_subplot(spec[top + 2, column]), picture, heatmap)
+    style.heading(figure, title)
+    return figure
+
+
 def plot_matrix(
-    title: str, concepts: Rows, prototypes: Mapping[str, np.ndarray], values: np.ndarray
+    title: str, concepts: Rows, prototypes: Mapping[str, Picture], values: np.ndarray
 ) -> Figure:
     """Draw each concept's share in each prototype, with the concept's reference samples."""
     widths = style.tile_widths(concepts.values(), 1)
@@ -48,7 +73,7 @@ def plot_matrix(
     return figure
 
 
-def plot_heatmaps(picture: np.ndarray, heatmaps: Mapping[str, np.ndarray]) -> Figure:
+def plot_heatmaps(picture: Picture, heatmaps: Mapping[str, np.ndarray]) -> Figure:
     widths = [1.5 * style.tile_widths([[picture]], 1)[0]] * (len(heatmaps) + 1)
     figure, spec = style.grid(widths, [1.5], (0.08, 0.45))
     style.draw_row(figure, spec, 0, 0, [picture]).set_title("Input", fontsize=9)

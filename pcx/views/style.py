@@ -12,8 +12,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcx.data.display import smooth
+from pcx.data.display import Picture, smooth
+from pcx.data.tokens import Passage
 from pcx.support.signed import FIGURE_FORMATS
+from pcx.views.passages import draw_passage
 
 # The palette of Okabe and Ito.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000"]
@@ -59,11 +61,15 @@ def label_room(labels: Iterable[str]) -> float:
     return 0.3 + 0.075 * max(map(len, lines), default=0)
 
 
-def tile_widths(rows: Iterable[Sequence[np.ndarray]], least: int) -> list[float]:
-    """Give a width for each picture of the longest row. Signals get wider tiles than images."""
+def tile_widths(rows: Iterable[Sequence[Picture]], least: int) -> list[float]:
+    """Give a width for each picture of the longest row. Signals and texts get wider tiles."""
     rows = list(rows)
-    is_signal = any(picture.ndim == 2 for row in rows for picture in row)
-    return [1.6 if is_signal else 1.0] * max([least, *map(len, rows)])
+    widths = (
+        2.0 if isinstance(picture, Passage) else 1.6 if picture.ndim == 2 else 1.0
+        for row in rows
+        for picture in row
+    )
+    return [max(widths, default=1.0)] * max([least, *map(len, rows)])
 
 
 def grid(
@@ -99,9 +105,11 @@ def bare(ax: Axes) -> Axes:
     return ax
 
 
-def draw_sample(ax: Axes, picture: np.ndarray) -> None:
-    """Draw an image `(height, width, 3)`, or a signal `(channels, time)` as lines."""
-    if picture.ndim == 3:
+def draw_sample(ax: Axes, picture: Picture) -> None:
+    """Draw a text, an image `(height, width, 3)`, or a signal `(channels, time)` as lines."""
+    if isinstance(picture, Passage):
+        draw_passage(ax, picture)
+    elif picture.ndim == 3:
         ax.imshow(picture, interpolation="nearest" if len(picture) < 64 else "antialiased")
     else:
         for channel, colour in zip(picture, cycle(COLOURS)):
@@ -117,9 +125,7 @@ def draw_at(ax: Axes, picture: np.ndarray, x: float, y: float, side: float) -> N
     ax.imshow(pixels, extent=(x - across, x + across, y - up, y + up), interpolation=smoothing)
 
 
-def draw_row(
-    figure: Figure, spec: Any, row: int, column: int, pictures: Sequence[np.ndarray]
-) -> Axes:
+def draw_row(figure: Figure, spec: Any, row: int, column: int, pictures: Sequence[Picture]) -> Axes:
     """Draw pictures side by side from one cell on, and return the first one's axes."""
     axes = [bare(figure.add_subplot(spec[row, column + i])) for i in range(len(pictures) or 1)]
     for ax, picture in zip(axes, pictures, strict=False):
@@ -140,7 +146,10 @@ def overlay(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
     return _heat_colours(heatmap) * (0.72 + 0.28 * image.mean(2, keepdims=True))
 
 
-def draw_heatmap(ax: Axes, picture: np.ndarray, heatmap: np.ndarray) -> None:
+def draw_heatmap(ax: Axes, picture: Picture, heatmap: np.ndarray) -> None:
+    if isinstance(picture, Passage):
+        draw_sample(ax, picture.with_heatmap(heatmap))
+        return
     draw_sample(ax, overlay(picture, heatmap) if picture.ndim == 3 else picture)
     if picture.ndim == 2:
         extent = (-0.5, len(heatmap) - 0.5, *ax.get_ylim())
@@ -151,9 +160,9 @@ def legend_beside(ax: Axes) -> None:
     ax.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
 
 
-def caption(ax: Axes, text: str) -> None:
+def caption(ax: Axes, text: str, align: str = "center") -> None:
     ax.axis("off")
-    ax.text(0.5, 0.02, text, ha="center", va="bottom", fontsize=9)
+    ax.text(0.5 if align == "center" else 0, 0.02, text, ha=align, va="bottom", fontsize=9)
 
 
 def label_row(ax: Axes, text: str) -> None:

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from pcx import PrototypeMixture
 from pcx.errors import PCXError
 from pcx.prototypes.calibration import Calibration
-from pcx.prototypes.selection import choose_groups
+from pcx.prototypes.strategies import choose_groups
 
 TYPES = ["full", "tied", "diag", "spherical"]
 
@@ -91,8 +91,8 @@ def test_the_number_of_groups_is_found(count):
         0.1, 2, 300
     )
     assert (
-        len(set(zip(choose_groups(x, 0), truth, strict=True)))
-        == len(set(choose_groups(x, 0)))
+        len(set(zip(choose_groups(x, 1, 0), truth, strict=True)))
+        == len(set(choose_groups(x, 1, 0)))
         == count
     )
 

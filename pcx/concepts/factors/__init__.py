@@ -1,0 +1,1 @@
+"""Factors: a few directions for each class that together carry its relevance."""

@@ -1,0 +1,271 @@
+"""The factors of a fitted run: fitted when first asked for, and then kept in it."""
+
+import html
+import warnings
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from pcx.concepts.crops import crop_to_concept
+from pcx.concepts.factors import wording
+from pcx.concepts.factors.fitting import basis_of, fit_factors
+from pcx.concepts.factors.grid import input_positions, resized
+from pcx.concepts.factors.reading import Reader, choose_reader
+from pcx.concepts.factors.wording import FactorName
+from pcx.concepts.training import TrainingSamples
+from pcx.data.batches import Inputs
+from pcx.data.display import Picture
+from pcx.data.tokens import Passage
+from pcx.errors import DataError, PCXError
+from pcx.model.concept_model import ConceptModel
+from pcx.model.stored import can_explain
+from pcx.run.factors import ClassFactors
+from pcx.run.fit import Fit
+from pcx.run.members import Members, members_of
+from pcx.store.reader import RelevanceStore
+from pcx.support.progress import progress_bar
+
+_SAMPLES_FOR_THE_LAYER = 4
+_WORDS_IN_A_NAME = 3
+
+
+class FactorTable(pd.DataFrame):
+    """A DataFrame that is shown with a sentence on top."""
+
+    def __repr__(self) -> str:
+        return f"{self.attrs['sentence']}\n{pd.DataFrame(self).round(3)}"
+
+    def _repr_html_(self) -> str:
+        table = pd.DataFrame(self).round(3)._repr_html_()
+        return f"<p>{html.escape(self.attrs['sentence'])}</p>{table}"
+
+
+class InputFactors(NamedTuple):
+    """How one input uses a class's factors."""
+
+    shares: np.ndarray  # (factors + 1,) with the remainder last
+    maps: np.ndarray | None  # (factors, *positions of the input); None without a grid
+
+
+class Factors:
+    """Fits, names and shows the factors of each class."""
+
+    def __init__(
+        self, model: ConceptModel, store: RelevanceStore, fit: Fit, training: TrainingSamples
+    ) -> None:
+        self.model, self.store, self.fit, self.training = model, store, fit, training
+
+    def members(self, label: int | str) -> Members:
+        return members_of(self.store, self.fit, label)
+
+    def are_at_hand(self, label: int) -> bool:
+        """Whether a class has factors, or they can be fitted."""
+        return label in self.fit.factors or (self.training.are_at_hand and can_explain(self.model))
+
+    def of(self, label: int) -> ClassFactors:
+        if label not in self.fit.factors:
+            source, members = self.training.source, self.members(label)
+            with self.model.unchanged():
+                factors = fit_factors(self._reader, source, self.store, members)
+            self.fit.factors[label] = factors
+            if self.training.are_texts and factors.has_grid:
+                names = self._commonest_words(label)
+                self.fit.factors[label] = replace(factors, names=names, named_by="words")
+        return self.fit.factors[label]
+
+    def fit_all(self) -> list[int]:
+        """Fit the factors of every class that has prototypes, and give those labels."""
+        labels = list(self.fit.prototypes.mixtures_)
+        missing = [label for label in labels if label not in self.fit.factors]
+        for label in progress_bar("Finding factors", self.model.progress, missing):
+            self.of(label)
+        return labels
+
+    def fit_for_saving(self) -> None:
+        """A file should not need the model for its factors. But no failure may cost the run."""
+        if isinstance(self.model.model, nn.Module) and self.training.were_given:
+            try:
+                self.fit_all()
+            except PCXError as error:
+                warnings.warn(f"The run is saved without some factors. {error}", stacklevel=3)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        """All classes share a layer, whichever is asked for first."""
+        members = self.members(min(self.fit.prototypes.mixtures_))
+        _, inputs = next(self.training.batches(members.rows, _SAMPLES_FOR_THE_LAYER))
+        return choose_reader(self.model, inputs, members.label)
+
+    def names(self, label: int) -> list[FactorName]:
+        """What each factor is called. A user's name wins."""
+        factors, names = self.of(label), []
+        for k in range(len(factors)):
+            name = FactorName(k, is_context=factors.is_context and factors.is_context[k])
+            if given := self.fit.notes.factor_names.get((label, k)):
+                name = replace(name, name=given, named_by="user")
+            elif factors.names and factors.names[k]:
+                name = replace(name, name=factors.names[k], named_by=factors.named_by)
+            names.append(name)
+        return names
+
+    def require(self, label: int, factor: int) -> int:
+        count = len(self.of(label))
+        if factor not in range(count):
+            name = self.store.classes.names[label]
+            raise DataError(f"{name!r} has the factors 0 to {count - 1}, not {factor!r}.")
+        return int(factor)
+
+    def table(self, label: int | str) -> FactorTable:
+        """The table of `PCX.factors`."""
+        members = self.members(label)
+        factors, names = self.of(members.label), self.names(members.label)
+        shares = factors.of_class(members)
+        table = FactorTable(
+            {
+                "factor": range(len(factors)),
+                "share": shares[:-1],
+                "name": [each.name for each in names],
+                "is_context": pd.array([each.is_context for each in names], "boolean"),
+                "named_by": [each.named_by for each in names],
+            }
+        )
+        if factors.concepts is not None:
+            table["concept"] = factors.concepts
+        for prototype, used in enumerate(factors.by_prototype(members)):
+            table[f"prototype_{prototype}"] = used[:-1]
+        table.attrs = {
+            "remainder": float(shares[-1]),
+            "layer": factors.layer,
+            "sentence": self.sentence(members),
+        }
+        return table
+
+    def sentence(self, members: Members) -> str:
+        """What a class rests on, in one line."""
+        shares = self.of(members.label).of_class(members)
+        parts = wording.main_factors(self.names(members.label), shares[:-1], 4)
+        remainder = f"{shares[-1]:.0%} of the relevance belongs to no factor"
+        return f"{members.name}: {', '.join(parts)}; {remainder}."
+
+    def what_sets_apart(self, members: Members, prototype: int) -> str:
+        """The factors that a prototype uses more, and less, than the rest of its class."""
+        if len(members.shares) == 1 or not self.are_at_hand(members.label):
+            return ""
+        factors = self.of(members.label)
+        inside, shares = members.prototype[factors.sample] == prototype, factors.shares[:, :-1]
+        return wording.what_sets_apart(self.names(members.label), shares[inside], shares[~inside])
+
+    def prototypes(self, label: int | str) -> pd.DataFrame:
+        """The table of `PCX.prototypes`."""
+        members = self.members(label)
+        numbers = np.arange(len(members.shares))
+        names, marks = self.fit.notes.of_samples(np.full(len(numbers), members.label), numbers)
+        return pd.DataFrame(
+            {
+                "prototype": numbers,
+                "share": members.shares,
+                "description": [self.what_sets_apart(members, k) for k in numbers],
+                "name": names,
+                "mark": marks,
+            }
+        )
+
+    def rows(self, label: int) -> np.ndarray:
+        """The stored rows of the sample that a class's factors were fitted on."""
+        return self.members(label).rows[self.of(label).sample]
+
+    def examples(self, label: int, factors: list[int], count: int) -> dict[int, list[Picture]]:
+        """The samples that show each factor most clearly, cut down to it."""
+        found, rows = self.of(label), self.rows(label)
+        strengths, best = found.strengths(), {}
+        for k in factors:
+            order = np.argsort(-strengths[:, k], kind="stable")[:count]
+            best[k] = order[strengths[order, k] > 0]
+        needed = np.unique([place for places in best.values() for place in places]).astype(int)
+        pictures = dict(zip(needed, self.training.pictures(rows[needed]), strict=True))
+        return {
+            k: [cropped(pictures[place], found.presence[place, k]) for place in places]
+            for k, places in best.items()
+        }
+
+    def typical(
+        self, members: Members, prototype: int, count: int
+    ) -> list[tuple[Picture, np.ndarray | None]]:
+        """A prototype's most typical samples, with the map of the factors that it uses most.
+
+        They are taken from the factors' sample, whose maps are kept.
+        """
+        rows = members.typical(prototype, len(members.rows))
+        if not (self.are_at_hand(members.label) and self.of(members.label).has_grid):
+            return [(picture, None) for picture in self.training.pictures(rows[:count])]
+        factors, sampled = self.of(members.label), self.rows(members.label)
+        rows = rows[np.isin(rows, sampled)][:count]
+        used = factors.by_prototype(members)[prototype, :-1]
+        excess = used - factors.of_class(members)[:-1]
+        shown_factors = excess >= 0.5 * excess.max() if excess.max() > 0.01 else used > -np.inf
+        shown: list[tuple[Picture, np.ndarray | None]] = []
+        for row, picture in zip(rows, self.training.pictures(rows), strict=True):
+            heatmap = factors.relevance[sampled.searchsorted(row), shown_factors].sum(0, float)
+            shown.append((picture, _laid_over(picture, heatmap)))
+        return shown
+
+    def on_input(self, inputs: Inputs, label: int) -> InputFactors:
+        """Share one input's relevance for a class among its factors."""
+        factors = self.of(label)
+        reader = Reader(self.model, factors.layer, factors.has_grid)
+        with self.model.unchanged():
+            reading, engine = reader(inputs, label), self.model.engine(inputs)
+            use = reading.use(basis_of(factors, reader.find_layer(inputs)))
+        if reading.grid is None:
+            return InputFactors(use.shares[0].numpy(), None)
+        coarse = use.relevance[0].numpy()
+        maps = resized(coarse, input_positions(engine, inputs))
+        return InputFactors(use.shares[0].numpy(), maps * (coarse.size / maps.size))
+
+    def maps(self, inputs: Inputs, label: int) -> np.ndarray:
+        """Each factor's map. Where the layer has no places, relevance is traced to the input."""
+        use, factors = self.on_input(inputs, label), self.of(label)
+        if use.maps is not None:
+            return use.maps
+        extractor = self.model.extractor(inputs)
+        with self.model.propagation(inputs, [factors.layer]) as propagation:
+            found = propagation.layers[factors.layer]
+            layer = replace(found, basis=basis_of(factors, found), definition=None)
+            weights = extractor.output_weights(propagation.trace, label)
+            masks = ({layer: propagation.mask(layer, k)} for k in range(len(factors)))
+            return np.array([propagation.heatmap(weights, m)[0].cpu().numpy() for m in masks])
+
+    def _commonest_words(self, label: int) -> list[str]:
+        """A factor of text is called by the words on which it peaks."""
+        factors = self.of(label)
+        votes: list[Counter[str]] = [Counter() for _ in range(len(factors))]
+        passages = self.training.pictures(self.rows(label))
+        for passage, presence in zip(passages, factors.presence.astype(float), strict=True):
+            assert isinstance(passage, Passage)
+            for vote, values in zip(votes, presence, strict=True):
+                word, strength = passage.with_heatmap(passage.padded(values)).strongest_word()
+                vote[word.lower()] += strength**2
+        return [
+            ", ".join([word for word, _ in (+vote).most_common() if word][:_WORDS_IN_A_NAME])
+            for vote in votes
+        ]
+
+
+def cropped(picture: Picture, presence: np.ndarray) -> Picture:
+    """Cut a picture down to where a factor shows most clearly."""
+    if presence.ndim == 0:
+        return picture
+    return crop_to_concept(picture, _laid_over(picture, presence.astype(np.float32) ** 4))
+
+
+def _laid_over(picture: Picture, kept: np.ndarray) -> np.ndarray:
+    """A kept map as a heatmap of the picture."""
+    if isinstance(picture, Passage):
+        return picture.padded(kept)
+    kept = kept.mean(0) if kept.ndim == 3 else kept  # a volume is shown by one slice
+    return resized(kept[None], picture.shape[:2] if picture.ndim == 3 else picture.shape[1:])[0]

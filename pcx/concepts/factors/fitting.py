@@ -1,0 +1,144 @@
+"""One class's factors, from a bounded sample of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcx.concepts.factors.dictionary import (
+    MAX_FACTORS,
+    Dictionary,
+    FactorBasis,
+    Selection,
+    fit_dictionary,
+)
+from pcx.concepts.factors.grid import resized
+from pcx.concepts.factors.reading import Reader, Reading
+from pcx.data.sources import Indexed
+from pcx.errors import DataError
+from pcx.relevance.layers import Layer
+from pcx.run.factors import ClassFactors
+from pcx.run.members import Members
+from pcx.store.reader import RelevanceStore
+
+SAMPLES = 40  # of a class, and a few more where it has rare prototypes
+_SAMPLES_A_PROTOTYPE = 6
+_POSITIONS = 3_000
+_BY_RELEVANCE = 0.7  # the other positions are drawn evenly, so that a mere artifact has a factor
+_KEPT_VALUES = 50_000_000  # a larger sample is read twice instead
+_STORED_SIDE = {1: 128, 2: 16, 3: 8}  # by the number of a map's axes
+
+
+def draw_sample(members: Members) -> np.ndarray:
+    """Draw places among the members, with enough of every prototype."""
+    order, drawn = np.random.default_rng(0).permutation(len(members.rows)), []
+    for prototype, share in enumerate(members.shares):
+        count = max(_SAMPLES_A_PROTOTYPE, round(share * SAMPLES))
+        drawn += order[members.prototype[order] == prototype][:count].tolist()
+    return np.sort(drawn)
+
+
+def fit_factors(
+    reader: Reader, source: Indexed, store: RelevanceStore, members: Members
+) -> ClassFactors:
+    """Fit a class's factors, and measure how its sample uses them."""
+    sample = draw_sample(members)
+    indices, by_row = np.unique(store.indices[members.rows[sample]], return_inverse=True)
+    layer = reader.find_layer(source.example())
+    readings = _readings(reader, source.without_workers().restricted(indices), members, layer)
+    if layer.basis is None:
+        dictionary = fit_dictionary(*_draw_positions(readings(), len(indices), members.name))
+        arrays = vars(dictionary)
+    else:
+        sizes = np.abs(store.vectors(layer.name, members.rows)[:, :-1].mean(0))
+        arrays = {"concepts": np.argsort(-sizes, kind="stable")[:MAX_FACTORS]}
+    factors = ClassFactors(layer.name, sample, *np.empty((3, 0)), **arrays)
+
+    basis, shares, relevance, likeness = basis_of(factors, layer), [], [], []
+    for reading in readings():
+        use = reading.use(basis)
+        shares.append(use.shares.numpy())
+        relevance += _without_padding(use.relevance, reading.is_real)
+        likeness += _without_padding(use.likeness, reading.is_real)
+    is_text = reading.is_real is not None
+    factors = replace(
+        factors,
+        shares=np.concatenate(shares)[by_row],
+        relevance=_stacked(relevance, is_text)[by_row],
+        presence=_stacked(presence_of(likeness), is_text)[by_row],
+    )
+    return factors.largest_first(members)
+
+
+def basis_of(factors: ClassFactors, layer: Layer) -> FactorBasis:
+    """Rebuild the basis whose concepts are these factors."""
+    if factors.concepts is None:
+        assert factors.directions is not None and factors.emphasis is not None
+        return Dictionary(factors.directions, factors.emphasis)
+    assert layer.basis is not None
+    return Selection(layer.basis, factors.concepts.tolist(), layer.concepts - 1)
+
+
+def _readings(
+    reader: Reader, source: Indexed, members: Members, layer: Layer
+) -> Callable[[], Iterable[Reading]]:
+    def read() -> Iterator[Reading]:
+        model, title = reader.model, f"Factors of {members.name}"
+        device = model.engine(source.example()).device
+        results = model.run(source, lambda x: reader(x.inputs, members.label), title, device)
+        return (reading for _, reading in results)
+
+    if len(source.indices) * np.prod(layer.shape) / 2 > _KEPT_VALUES:
+        return read
+    kept = list(read())
+    return lambda: kept
+
+
+def _draw_positions(
+    readings: Iterable[Reading], samples: int, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw equally many positions from each sample, most of them by their relevance."""
+    generator, drawn = torch.Generator().manual_seed(0), []
+    for reading in readings:
+        skipped = reading.grid.skipped if reading.grid else 0
+        for pair in torch.stack([reading.activations, reading.gradients], 1)[..., skipped:].cpu():
+            pair = pair[..., pair.any(1).all(0)]  # padding has no gradient
+            relevance = pair.prod(0).sum(0).abs()
+            if relevance.any():
+                evenly = (1 - _BY_RELEVANCE) / len(relevance)
+                chances = _BY_RELEVANCE * relevance / relevance.sum() + evenly
+                count = min(_POSITIONS // samples, 4 * len(chances))
+                drawn.append(
+                    pair[..., torch.multinomial(chances, count, True, generator=generator)]
+                )
+    if not drawn:
+        raise DataError(f"No relevance for {name!r} reaches this layer. Choose another one.")
+    activations, gradients = torch.cat(drawn, 2).transpose(1, 2).contiguous().numpy()
+    return activations, gradients
+
+
+def presence_of(likeness: list[np.ndarray]) -> list[np.ndarray]:
+    """Rescale each sample's (factors, *grid): 0 up to a factor's median, and 1 at its largest."""
+    flat = np.hstack([each.reshape(len(each), -1) for each in likeness])
+    low = np.median(flat, axis=1)
+    span = (flat.max(1) - low).clip(1e-30)
+    return [((each.T - low) / span).T.clip(0) for each in likeness]
+
+
+def _without_padding(maps: Tensor, is_real: Tensor | None) -> list[np.ndarray]:
+    if is_real is None:
+        return list(maps.numpy())
+    return [each[:, real].numpy() for each, real in zip(maps, is_real.cpu(), strict=True)]
+
+
+def _stacked(maps: list[np.ndarray], is_text: bool) -> np.ndarray:
+    """Bring the samples' maps to one small shape."""
+    if is_text:
+        longest = max(each.shape[1] for each in maps)
+        maps = [np.pad(each, [(0, 0), (0, longest - each.shape[1])]) for each in maps]
+    elif maps[0].ndim > 1:
+        shape = tuple(min(side, _STORED_SIDE[maps[0].ndim - 1]) for side in maps[0].shape[1:])
+        maps = [resized(each, shape) for each in maps]
+    return np.stack(maps).astype(np.float16)

@@ -1,0 +1,64 @@
+"""The one input that a user means: given as it is, or by a row or a name that pcx has shown."""
+
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pcx.concepts.explorer import Explorer
+from pcx.data.batches import Inputs
+from pcx.data.sources import Indexed
+from pcx.errors import DataError
+from pcx.results import Prediction
+
+
+def one_input(explorer: Explorer, x: Any) -> Inputs:
+    """Open an input, a training sample by its index or file name, or a row of a result."""
+    if isinstance(x, Prediction):
+        return _predicted_input(explorer, x)
+    if isinstance(x, pd.DataFrame) and len(x) == 1 and {"index", "class_name"} <= {*x}:
+        x = x.iloc[0]
+    if isinstance(x, pd.Series) and {"index", "class_name"} <= {*x.index}:
+        x = _sample_of_row(x)
+    store = explorer.store
+    if isinstance(x, Integral):
+        rows = np.flatnonzero(store.indices == x)
+        if not rows.size:
+            raise DataError(
+                f"No training sample has the index {x}. sample_table() lists them. For a new "
+                "sample, pass it or its row of the result: run.explain(result[3])."
+            )
+        return explorer.training.inputs(rows[:1])
+    if isinstance(x, str | Path) and store.files is not None:
+        rows = np.flatnonzero(store.files == Path(x).as_posix())
+        if rows.size and not Path(x).exists():
+            return explorer.training.inputs(rows[:1])
+    return explorer.model.one_input(x)
+
+
+def _sample_of_row(row: pd.Series) -> int | Path:
+    """The rows of a result number the data that was predicted, and all others the training set."""
+    if "is_outlier" not in row or "finding" in row:
+        return int(row["index"])
+    if "file" not in row:
+        raise DataError("This row does not hold its input. Pass the result's own: result[3].")
+    return Path(row["file"])
+
+
+def _predicted_input(explorer: Explorer, row: Prediction) -> Inputs:
+    if len(row) != 1:
+        raise DataError(f"This explains one input, but the result has {len(row)}. Pass result[3].")
+    (index,), (file,) = np.ravel(row.index), np.ravel(row.file)
+    source = row.origin.source
+    if isinstance(source, Indexed):
+        inputs = explorer.model.one_input(source.restricted(np.array([index])))
+    elif file is not None:
+        inputs = explorer.model.one_input(Path(file))
+    else:
+        raise DataError("This result no longer has its inputs. Pass the input itself.")
+    label = explorer.store.classes.label(np.ravel(row.label)[0])
+    if np.abs(explorer.target(inputs, label).vector - np.ravel(row.relevance)).sum() > 0.05:
+        raise DataError("This input has changed since it was predicted. Predict it again.")
+    return inputs

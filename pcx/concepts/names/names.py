@@ -1,0 +1,3 @@
+class Names:
+    def __init__(self, f):
+        pass
