@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pcx.audit.findings import Audit
     from pcx.concepts.crp_files import export_crp
     from pcx.concepts.explain import Explanation
+    from pcx.concepts.names.encoders import Encoder
     from pcx.concepts.spray import spray
     from pcx.data.layouts import Split
     from pcx.data.preprocessing import Preprocessing
@@ -48,6 +49,7 @@ __all__ = [
     "DataError",
     "Directions",
     "Drift",
+    "Encoder",
     "Explanation",
     "MismatchError",
     "ModelError",
@@ -81,6 +83,7 @@ _MODULES = {
     "ConceptModel": "model.concept_model",
     "Directions": "relevance.bases",
     "Drift": "run.drift",
+    "Encoder": "concepts.names.encoders",
     "Explanation": "concepts.explain",
     "PCX": "estimator",
     "Prediction": "results",

@@ -425,9 +425,10 @@ class PCX(BaseEstimator):
         -------
         DataFrame
             A row for each factor, the largest first: its number (`factor`), its `share` of the
-            class's relevance, its `name`, whether it `is_context` (missing before `describe`), who
-            named it (`named_by`), and its share in each prototype. `attrs` has the `remainder`,
-            the `layer` and a `sentence`.
+            class's relevance, its `name`, who named it (`named_by`), and its share in each
+            prototype. After `describe`, `is_context` says whether it shows something other than the
+            class, and `context_share` how much of its relevance lies there. `attrs` has the
+            `remainder`, the `layer` and a `sentence`.
         """
         return self.concepts.factors.table(label)
 
@@ -480,7 +481,7 @@ class PCX(BaseEstimator):
         -------
         self
         """
-        self.concepts.names.describe(encoder, words, self.audit)
+        self.concepts.names.describe(encoder, words, lambda: self.audit().findings)
         return self
 
     def search(self, query: Any, encoder: Any = None) -> pd.DataFrame:
@@ -499,7 +500,7 @@ class PCX(BaseEstimator):
             A row for each factor, the best first: `label`, `class_name`, `factor`, `score` (a
             cosine), `name` and `share`.
         """
-        return self.concepts.names.search(query, encoder, self.audit)
+        return self.concepts.names.search(query, encoder, lambda: self.audit().findings)
 
     def explain(
         self, x: Any, label: int | str | None = None, prototype: int | None = None

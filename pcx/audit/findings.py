@@ -17,7 +17,7 @@ from pcx.data.labels import CONTRADICTED
 from pcx.prototypes.calibration import UNSCORED, measures_of
 from pcx.prototypes.matching import by_class, compress
 from pcx.run.fit import Fit
-from pcx.run.members import members_of
+from pcx.run.members import group_key, members_of
 from pcx.store.reader import RelevanceStore
 from pcx.support.pool import Pool
 from pcx.support.progress import progress_bar
@@ -40,6 +40,7 @@ class Finding(NamedTuple):
     prototypes: list[int]
     other_label: int | None
     sentence: str
+    name: str = ""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,7 +54,7 @@ class Audit:
         or "shared strategy"), `label`, `class_name`, `score`, `size`, `samples` (data set indices,
         the most typical first), `concepts` (those that set the group apart), `prototypes` (those
         that it makes up most of), `other_label` (the likely right class, or the one that shares
-        the strategy) and `sentence`.
+        the strategy), `sentence`, and after `PCX.describe` a machine's `name` for what they show.
     """
 
     findings: pd.DataFrame
@@ -100,7 +101,14 @@ def audit(store: RelevanceStore, fit: Fit, min_score: float, progress: bool) -> 
                     fault = centres.with_likely_class(fault, label, rows)
                 found.append(_describe(store, fit, label, rows, vectors, prototypes, fault))
     ranked = sorted((f for f in found if f.score >= min_score), key=lambda f: -f.score)
+    ranked = [_named(finding, fit.naming.get("findings", {})) for finding in ranked]
     return Audit(pd.DataFrame(ranked, columns=Finding._fields).astype({"other_label": "Int64"}))
+
+
+def _named(finding: Finding, names: dict[str, str]) -> Finding:
+    name = names.get(group_key(finding.label, finding.samples), "")
+    guess = f" By a machine's guess, what sets them apart is “{name}”." if name else ""
+    return finding._replace(name=name, sentence=finding.sentence + guess)
 
 
 def rows_of_finding(store: RelevanceStore, finding: Any) -> np.ndarray:

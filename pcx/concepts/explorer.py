@@ -13,7 +13,7 @@ import torch
 from pcx.concepts import ranking
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.factors.factors import Factors
-from pcx.concepts.names.names import Names
+from pcx.concepts.names.naming import Names
 from pcx.concepts.ranking import By
 from pcx.concepts.training import TrainingSamples
 from pcx.data.batches import Inputs, main_input, take

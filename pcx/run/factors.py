@@ -37,6 +37,7 @@ class ClassFactors:
     names: list[str] | None = None  # "" where it has abstained
     named_by: str = ""
     is_context: list[bool] | None = None
+    context_shares: np.ndarray | None = None  # of each one's relevance, what lies off the object
     embeddings: np.ndarray | None = None  # (factors, the encoder's width)
 
     def __len__(self) -> int:

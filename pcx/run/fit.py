@@ -60,7 +60,7 @@ class Fit:
     has_groups: bool = False  # whether the user has named dependent samples
     notes: Notes = field(default_factory=Notes)
     factors: KeptFactors = field(default_factory=KeptFactors)
-    naming: dict[str, Any] = field(default_factory=dict)  # see `pcx.concepts.names.names`
+    naming: dict[str, Any] = field(default_factory=dict)  # see `pcx.concepts.names.naming`
     seen: dict[Path, Any] = field(default_factory=dict)  # by file; see `pcx.run.saving`
 
     @classmethod

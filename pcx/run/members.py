@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from sklearn.metrics.pairwise import euclidean_distances
 
 from pcx.errors import DataError
@@ -47,6 +48,11 @@ class Members:
                 f"{self.name!r} has the prototypes 0 to {len(self.means) - 1}, not {prototype!r}."
             )
         return int(prototype)
+
+
+def group_key(label: int, samples: np.ndarray) -> str:
+    """A key for some samples of a class, under which their name is kept."""
+    return f"{label} {xxhash.xxh3_64_hexdigest(np.sort(samples).astype('<i8').tobytes())}"
 
 
 def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:

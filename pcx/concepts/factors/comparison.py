@@ -45,7 +45,7 @@ class FactorComparison(NamedTuple):
         lines = []
         for factor, row in self.table.loc[self.unusual()].iterrows():
             name = self.names[factor]
-            title = f"Factor {factor}" + (f" ({name})" if name.name else "")
+            title = f"Factor {factor}" + (f", {name}," if name.name else "")
             lines.append(f"{title} counts {row.usage}: {row.share:.0%} against {row.usual:.0%}.")
         return lines or ["Every factor counts about as much as usual."]
 

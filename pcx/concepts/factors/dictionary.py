@@ -83,7 +83,7 @@ def fit_dictionary(activations: np.ndarray, gradients: np.ndarray) -> Dictionary
 
 
 def _emphasis(points: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-    """Scaled so that a relative error counts twice as much in the relevance as in the activation."""
+    """A relative error in the relevance counts twice as much as one in the activation."""
     rank = min(_GRADIENT_RANK, *gradients.shape)
     _, strengths, axes = randomized_svd(gradients, rank, n_iter=2, random_state=0)
     relevance = np.linalg.norm((points * gradients).sum(1)) + 1e-6

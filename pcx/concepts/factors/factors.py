@@ -105,7 +105,7 @@ class Factors:
         """What each factor is called. A user's name wins."""
         factors, names = self.of(label), []
         for k in range(len(factors)):
-            name = FactorName(k, is_context=factors.is_context and factors.is_context[k])
+            name = FactorName(k, is_context=factors.is_context[k] if factors.is_context else None)
             if given := self.fit.notes.factor_names.get((label, k)):
                 name = replace(name, name=given, named_by="user")
             elif factors.names and factors.names[k]:
@@ -124,13 +124,14 @@ class Factors:
         """The table of `PCX.factors`."""
         members = self.members(label)
         factors, names = self.of(members.label), self.names(members.label)
-        shares = factors.of_class(members)
+        shares, context = factors.of_class(members), factors.context_shares
         table = FactorTable(
             {
                 "factor": range(len(factors)),
                 "share": shares[:-1],
                 "name": [each.name for each in names],
                 "is_context": pd.array([each.is_context for each in names], "boolean"),
+                "context_share": np.nan if context is None else context,
                 "named_by": [each.named_by for each in names],
             }
         )

@@ -30,6 +30,9 @@ class FactorName:
             return f"factor {self.factor}"
         return f"“{self.name}”" if self.is_guess else self.name
 
+    def with_number(self) -> str:
+        return f"factor {self.factor}" + (f", {self}" if self.name else "")
+
     def caption(self) -> str:
         """For a row of pictures: the number, the name, and whether it is context."""
         lines = [f"factor {self.factor}", str(self) if self.name else ""]
@@ -65,8 +68,13 @@ def what_sets_apart(names: Sequence[FactorName], inside: np.ndarray, outside: np
     """Say which factors a group uses more, and less, than other samples. Rows are their shares."""
     if min(len(inside), len(outside)) < 2:
         return ""
-    names, matrix = merged(names)
-    inside, outside = inside @ matrix, outside @ matrix
+    joint, matrix = merged(names)
+    titles = [name.with_number() for name in names]
+    in_words = _differences(list(map(str, joint)), inside @ matrix, outside @ matrix)
+    return in_words or _differences(titles, inside, outside)
+
+
+def _differences(names: Sequence[str], inside: np.ndarray, outside: np.ndarray) -> str:
     difference = inside.mean(0) - outside.mean(0)
     error = np.sqrt(sum(each.var(0, ddof=1) / len(each) for each in (inside, outside)))
     is_clear = np.abs(difference) > np.maximum(2 * error, 0.02)

@@ -64,13 +64,13 @@ class _HubEncoder:
         images = (torch.tensor(picture).float().permute(2, 0, 1)[None] for picture in pictures)
         size = self.side, self.side
         scaled = [functional.interpolate(x, size, mode="bicubic", antialias=True) for x in images]
-        with torch.inference_mode():
+        with torch.inference_mode(), _half_precision(self.device):
             patches = self._patches(((torch.cat(scaled) - self.mean) / self.std).to(self.device))
         side = round(patches.shape[1] ** 0.5)
         return patches.unflatten(1, (side, side)).float().cpu().numpy()
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
-        with torch.inference_mode():
+        with torch.inference_mode(), _half_precision(self.device):
             return self._texts(list(texts)).float().cpu().numpy()
 
     def _patches(self, pixels: Tensor) -> Tensor:
@@ -149,6 +149,13 @@ class _Transformers(_HubEncoder):
         return pooled if self.is_siglip else self.towers.text_projection(pooled)
 
 
+def _half_precision(device: Any) -> torch.autocast:
+    """Names need few digits. A processor without bfloat16 would only be slowed down by it."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    is_fast = torch.device(device).type == "cpu" and bool(capabilities.get("avx512_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_fast)
+
+
 def load_encoder(name: str, device: Any) -> Encoder:
     """Load an encoder from the Hugging Face hub. None of the repository's code is run."""
     name = name.removeprefix("hf-hub:")
@@ -173,6 +180,7 @@ def load_encoder(name: str, device: Any) -> Encoder:
 
 
 def require_installed(package: str = "open_clip") -> None:
+    """Say how to get what names need, if it is missing."""
     if importlib.util.find_spec(package) is None:
         raise ModelError(
             f"Names need the package {package}. Install pcx with its extra `names`: "

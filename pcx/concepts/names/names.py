@@ -1,3 +1,0 @@
-class Names:
-    def __init__(self, f):
-        pass
