@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - How to:
+      - factors.md
       - validation.md
       - inputs.md
       - explaining.md

@@ -28,7 +28,7 @@ import pcx
 from pcx import demo
 from pcx.prototypes.matching import POWER, compress
 
-SIZES, POOLED, DRAWS = (100, 400, 2000), (2, 3, 4), 4
+SIZES, POOLED, DRAWS = (100, 400, 2000), (2, 3, 4), 6
 
 
 def cifar(root, side):

@@ -1,5 +1,7 @@
 """What `predict` returns."""
 
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +13,18 @@ from pcx.support.tables import PREDICTIONS, write_csv
 
 
 class InputOrigin:
-    """The data that was predicted, for `explain`. A copy or a pickle leaves it behind."""
+    """The data that was predicted, for `explain`. A log of results must not keep it alive."""
 
-    def __init__(self, source: object = None) -> None:
-        self.source = source
+    def __init__(self, *forms: object) -> None:
+        self._references = []
+        for form in forms:
+            with suppress(TypeError):  # a list or a string takes no weak reference
+                self._references.append(weakref.ref(form))
+
+    def data(self) -> Any:
+        """The first of its forms that still exists, or None."""
+        alive = (reference() for reference in self._references)
+        return next((form for form in alive if form is not None), None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return InputOrigin, ()

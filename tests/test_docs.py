@@ -8,6 +8,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -17,7 +18,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import pcx
 from pcx import demo
 from pcx.cli.main import app
+from pcx.concepts.names import naming
 from pcx.model import loading
+from tests.stand_ins import ColourEncoder, reviews, sentiment_model
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -78,13 +81,20 @@ def prepared(tmp_path_factory, train, test):
         "x": test[0][:1],
         "mask": test[0][0, 0] > 0,
     }
+    known["texts"], known["labels"] = reviews()
+    pd.DataFrame({"text": known["texts"], "label": known["labels"]}).to_csv(folder / "reviews.csv")
     return folder, known | {"train_loader": DataLoader(TensorDataset(*train), 32, shuffle=True)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_samples_run(page, prepared, tmp_path, monkeypatch):
     folder, known = prepared
-    monkeypatch.setattr(loading, "_from_hub", lambda *_: copy.deepcopy(known["model"]))
+
+    def from_hub(name, *_):
+        return sentiment_model() if "bert" in name else copy.deepcopy(known["model"])
+
+    monkeypatch.setattr(loading, "_from_hub", from_hub)
+    monkeypatch.setattr(naming, "load_encoder", lambda *_: ColourEncoder())
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "page"))
     names = known | {"pcx": pcx, "PCX": pcx.PCX, "torch": torch}
     names["run"] = pcx.PCX(known["model"]).fit("train")

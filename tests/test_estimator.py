@@ -147,7 +147,7 @@ def test_an_image_folder_is_remembered_and_may_move(model, folder, tmp_path):
     moved = shutil.move(folder, tmp_path / "moved")
     with pytest.raises(DataError, match="--data"):
         loaded.plot.prototypes(1)
-    assert len(PCX.load(tmp_path / "run.h5", data=moved).plot.prototypes(1).axes) == 6
+    assert len(PCX.load(tmp_path / "run.h5", data=moved).plot.prototypes(1).axes) == 1 + 2 * 6
 
 
 @pytest.mark.parametrize(

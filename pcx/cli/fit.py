@@ -13,7 +13,7 @@ from pcx.support.tables import PREDICTIONS
 
 def fit(
     model: options.Model,
-    data: Annotated[Path, Option(help="A folder for each class, or a list of labels (.csv).")],
+    data: Annotated[Path, Option(help="A folder for each class, or a .csv of files or texts.")],
     out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
     layer: Annotated[
@@ -41,20 +41,22 @@ def fit(
         bool, Option("--overwrite", help="Replace a run that was made with other settings.")
     ] = False,
     ray: options.Ray = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
 ) -> None:
-    """Find a model's prototypes on its training images. Run it again to resume."""
+    """Find a model's factors and prototypes on its training data. Run it again to resume."""
     from pcx.store.files import PCX_FILE
 
     options.require_output(out, PCX_FILE, data, calibration)
     if not (n_prototypes == "auto" or n_prototypes.isdecimal()):
         raise PCXError(f"--n-prototypes takes a number or 'auto', not {n_prototypes!r}.")
     from pcx.cli.classes import parse_classes
-    from pcx.data.opening import open_source
     from pcx.estimator import PCX
+    from pcx.model.concept_model import ConceptModel
     from pcx.support.files import side_file
 
     network = options.open_model(model, weights, size, mean, std, value_range, bands)
-    source = open_source(data, network)
+    source = ConceptModel(network).open(data)
     mapping = parse_classes(classes, source.class_names)
     run = PCX(
         network,
@@ -76,6 +78,7 @@ def fit(
     if calibration is not None:
         run.calibrate(calibration)
     run.save(out, overwrite=overwrite)
+    options.add_names(run, out, names, encoder)
     options.show(run, out)
 
 
@@ -117,7 +120,9 @@ def update(
 
 def predict(
     run: options.Run,
-    images: Annotated[list[Path], Argument(help="Image files or folders.", show_default=False)],
+    images: Annotated[
+        list[Path], Argument(help="Image files or folders, or a .csv of texts.", show_default=False)
+    ],
     out: Annotated[Path | None, Option(help="A CSV file for all results.")] = None,
     model: options.RunModel = None,
     weights: options.Weights = None,
@@ -138,8 +143,9 @@ def predict(
     if out is not None:
         result.to_csv(out)
     strangest = result.to_frame().nlargest(10, "outlier_score")
+    sample = "file" if "file" in strangest else "index"
     shown = strangest[
-        ["file", "class_name", "p_error", "prototype", "p_value", "is_outlier"]
+        [sample, "class_name", "p_error", "prototype", "p_value", "is_outlier"]
     ].round(4)
     lead = "The strangest:\n" if len(result) > 10 else ""
     options.show(f"{result.headline()}\n{lead}{shown.to_string(index=False)}", out)

@@ -1,5 +1,6 @@
 """Commands that look into a run."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,9 @@ def _refuse_for_checkpoints(**given: Any) -> None:
 
 def explain(
     run: options.RunOrCheckpoint,
-    image: Annotated[Path, Argument(help="An image file.", exists=True, dir_okay=False)],
+    sample: Annotated[
+        str, Argument(help="An image file, a text, or a training sample's file name or index.")
+    ],
     out: Annotated[Path | None, Option(help="A figure file: .png, .pdf or .svg.")] = None,
     label: Annotated[str | None, Option(help="Compare with this class, not the predicted.")] = None,
     prototype: Annotated[int | None, Option(help="Compare with this one, not the nearest.")] = None,
@@ -32,21 +35,32 @@ def explain(
     localisation: options.Localisation = "upsampling",
     view: Annotated[str, Option(help="For such a model: box, crop or heatmap.")] = "box",
     device: options.Device = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
 ) -> None:
-    """Show how one image compares with the prototypes."""
-    if out is not None:
-        options.require_output(out, FIGURE, run, image)
-        if out.suffix.lower() not in FIGURE_FORMATS:
-            raise PCXError(f"--out must end in .png, .pdf, .svg or .jpg, which {out} does not.")
+    """Say what one prediction rests on, and how it compares with the prototypes."""
+    is_file = os.path.isfile(sample)  # unlike pathlib, this takes a text of any length
+    _require_figure(out, run, Path(sample) if is_file else None)
     if options.is_checkpoint(run):
-        _refuse_for_checkpoints(model=model, weights=weights, prototype=prototype)
+        _refuse_for_checkpoints(
+            model=model, weights=weights, prototype=prototype, names=names or None
+        )
         case_based = options.open_checkpoint(run, data, device)
-        by_patches = case_based.explain(image, label, localisation=localisation)
+        by_patches = case_based.explain(sample, label, localisation=localisation)
         _show_explanation(by_patches, partial(by_patches.plot, view), out)
     else:
         fitted = options.open_run(run, model, weights, device, data)
-        by_concepts = fitted.explain(image, label, prototype)
+        options.add_names(fitted, run, names, encoder)
+        is_index = sample.isdecimal() and not is_file
+        by_concepts = fitted.explain(int(sample) if is_index else sample, label, prototype)
         _show_explanation(by_concepts, by_concepts.plot, out)
+
+
+def _require_figure(out: Path | None, *inputs: Path | None) -> None:
+    if out is not None:
+        options.require_output(out, FIGURE, *inputs)
+        if out.suffix.lower() not in FIGURE_FORMATS:
+            raise PCXError(f"--out must end in .png, .pdf, .svg or .jpg, which {out} does not.")
 
 
 def _show_explanation(explanation: object, plot: Callable[[], Any], out: Path | None) -> None:
@@ -55,13 +69,57 @@ def _show_explanation(explanation: object, plot: Callable[[], Any], out: Path | 
     options.show(explanation, out)
 
 
+def factors(
+    run: options.Run,
+    label: Annotated[str | None, Option(help="One class, in full: a name or a label.")] = None,
+    search: Annotated[str | None, Option(help="Words or an image file to look for.")] = None,
+    out: Annotated[Path | None, Option(help="With --label, a figure: .png, .pdf or .svg.")] = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
+    model: options.RunModel = None,
+    weights: options.Weights = None,
+    data: options.Moved = None,
+    device: options.Device = None,
+) -> None:
+    """Say what the model's evidence for each class rests on."""
+    _require_figure(out, run)
+    if (out is not None and label is None) or (search is not None and label is not None):
+        raise PCXError("Give --label with or without --out, or --search, or none of them.")
+    from pcx.concepts.factors.wording import MACHINE_NAMES
+
+    fitted = options.open_run(run, model, weights, device, data, needs_model=False)
+    options.add_names(fitted, run, names or search is not None, encoder)
+    if search is not None:
+        found = fitted.search(Path(search) if os.path.isfile(search) else search)
+        lines = [found.head(10).round(2).to_string(index=False)]
+    elif label is None:
+        lines = [
+            fitted.factors(each).attrs["sentence"] for each in fitted.concepts.factors.fit_all()
+        ]
+    else:
+        table = fitted.factors(label)
+        lines = [table.attrs["sentence"], table.round(2).to_string(index=False)]
+        lines += [
+            f"Prototype {row.prototype} ({row.share:.0%}): {row.description or 'as the class'}"
+            for row in fitted.prototypes(label).itertuples()
+        ]
+        if out is not None:
+            write_figure(fitted.plot.factors(label), out, dpi=150)
+    options.show("\n".join(lines + [MACHINE_NAMES] * bool(fitted.fit_.naming)), out)
+
+
 def audit(
     run: options.Run,
     out: Annotated[Path | None, Option(help="A CSV file with every sample and its flags.")] = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
 ) -> None:
-    """List shortcuts, bad labels and clusters of outliers. Needs neither model nor images."""
+    """List shortcuts, bad labels and clusters of outliers. Only --names needs the images."""
     if out is not None:
         options.require_output(out, AUDITED_SAMPLES, run)
+    if names or encoder:
+        fitted = options.open_run(run, None, None, None, None, needs_model=False)
+        options.add_names(fitted, run, names, encoder)
     from pcx.audit import findings as audit  # not PCX, whose engine takes a second to import
     from pcx.audit import samples
     from pcx.run.fit import Fit
@@ -84,42 +142,49 @@ def report(
     data: options.Moved = None,
     localisation: options.Localisation = "upsampling",
     device: options.Device = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
 ) -> None:
     """Write an HTML report on what the model has learned, suspicious things first."""
     from pcx.views.pages import page_path
 
     out = page_path(out)  # refuses a foreign file before the work
     if options.is_checkpoint(run):
-        _refuse_for_checkpoints(model=model, weights=weights)
+        _refuse_for_checkpoints(model=model, weights=weights, names=names or None)
         print(f"Wrote {options.open_checkpoint(run, data, device).report(out, localisation)}")
         return
     fitted = options.open_run(run, model, weights, device, data, needs_model=False)
     if fitted.model is None:
-        print("Without --model, the report has no heatmaps and does not crop reference samples.")
+        print("Without --model, the report's findings have no heatmaps.")
+    options.add_names(fitted, run, names, encoder)
     print(f"Wrote {fitted.report(out)}")
 
 
 def mark(
     run: options.Run,
-    label: Annotated[str | None, Option(help="The prototype's class: a name or a label.")] = None,
+    label: Annotated[str | None, Option(help="The class: a name or a label.")] = None,
     prototype: Annotated[int | None, Option(help="Its number within the class.")] = None,
+    factor: Annotated[int | None, Option(help="A factor of the class to name instead.")] = None,
     concept: Annotated[int | None, Option(help="A concept to name instead.")] = None,
     mark: Annotated[str | None, Option(help="valid, spurious or mislabelled; '' removes.")] = None,
     name: Annotated[str | None, Option(help="Your name for it; '' removes.")] = None,
 ) -> None:
-    """Name or mark a prototype, or name a concept, in the run file."""
+    """Name or mark a prototype, or name a factor or a concept, in the run file."""
     from pcx.estimator import PCX
 
     fitted = PCX.load(run)
-    is_for_concept = label is None and prototype is None and mark is None
-    is_for_prototype = concept is None and (mark is not None or name is not None)
-    if is_for_concept and concept is not None and name is not None:
+    is_only_named = prototype is None and mark is None
+    is_for_prototype = concept is None and factor is None and (mark, name) != (None, None)
+    if factor is not None and label is not None and name is not None and is_only_named:
+        fitted.name_factor(label, factor, name)
+    elif concept is not None and label is None and name is not None and is_only_named:
         fitted.name_concept(concept, name)
-    elif is_for_prototype and label is not None and prototype is not None:
+    elif label is not None and prototype is not None and is_for_prototype:
         fitted.mark(label, prototype, mark, name)
     else:
         raise PCXError(
-            "Give --label and --prototype with --mark or --name, or --concept with --name."
+            "Give --label and --prototype with --mark or --name, --label and --factor with --name, "
+            "or --concept with --name."
         )
     fitted.save(run)
     print(f"Saved in {run}")

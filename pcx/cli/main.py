@@ -27,6 +27,7 @@ for command in (
     fit.fit,
     fit.update,
     fit.predict,
+    inspect.factors,
     inspect.explain,
     inspect.audit,
     inspect.report,

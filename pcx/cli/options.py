@@ -42,6 +42,8 @@ Calibration = Annotated[
 Ray = Annotated[
     str | None, Option(metavar="[ADDRESS]", help="Share the work on a Ray cluster, or a local Ray.")
 ]
+Names = Annotated[bool, Option("--names", help="Name the factors with CLIP, and keep the names.")]
+Encoder = Annotated[str | None, Option(help="Another CLIP or SigLIP of the hub, for --names.")]
 Precision = Annotated[str, Option(help="float32, or bfloat16 for speed.")]
 Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
 Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
@@ -122,8 +124,11 @@ def open_model(
     from dataclasses import replace
 
     from pcx.data.preprocessing import Preprocessing, preprocessing_of
+    from pcx.data.tokens import Tokenizer
 
     model = _load(name, weights)
+    if isinstance(getattr(model, "preprocessing", None), Tokenizer):
+        return model
     models_own = preprocessing_of(model)
     if models_own is None and not (size and mean and std):
         raise ModelError(
@@ -162,6 +167,13 @@ def change_reading(run: "PCX", value_range: str | None, bands: str | None) -> No
     model = run.concept_model_
     if changes and isinstance(model.transform, Preprocessing):
         model.preprocessing = replace(model.transform, **changes)
+
+
+def add_names(run: "PCX", path: Path, names: bool, encoder: str | None) -> None:
+    """Name a run's factors if that is asked for and still to do, and keep that in its file."""
+    if (names or encoder) and not run.concepts.names.are_from(encoder):
+        run.describe(encoder).save(path)
+        print(f"Saved the names in {path}")
 
 
 def open_run(

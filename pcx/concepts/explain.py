@@ -1,6 +1,7 @@
 """One prediction beside a prototype."""
 
 import html
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,9 +11,10 @@ import pandas as pd
 
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.comparison import FactorComparison, compare
-from pcx.concepts.factors.wording import MACHINE_NAMES
+from pcx.concepts.factors.wording import MACHINE_NAMES, leading, listed
 from pcx.concepts.inputs import one_input
 from pcx.data.batches import Inputs
+from pcx.data.tokens import Passage
 from pcx.errors import DataError
 from pcx.prototypes.matching import compress
 from pcx.run.members import Members
@@ -115,6 +117,11 @@ class Explanation:
         factors = self._explorer.factors
         if not factors.are_at_hand(self.label):
             return None
+        try:
+            factors.of(self.label)
+        except DataError as error:  # such as a training folder that has moved
+            warnings.warn(f"This is explained by single concepts. {error}", stacklevel=4)
+            return None
         return compare(factors, self._inputs, self._members, self.prototype)
 
     @property
@@ -152,12 +159,21 @@ class Explanation:
             headline += f", mainly from {grounds}"
         else:
             headline += f". What speaks for {self.class_name} is mainly {grounds}"
-        lines = [f"{headline}.", self._verdict(), *comparison.sentences()]
+        lines = [f"{headline}.{self._main_words()}", self._verdict(), *comparison.sentences()]
         if abs(comparison.remainder) >= _LARGE_REMAINDER:
             lines.append(f"{abs(comparison.remainder):.0%} of its relevance fits no factor.")
         if any(name.is_guess for name in comparison.names):
             lines.append(MACHINE_NAMES)
         return lines
+
+    def _main_words(self) -> str:
+        training = self._explorer.training
+        picture = training.picture(self._inputs) if training.can_draw(self._inputs) else None
+        if not isinstance(picture, Passage):
+            return ""
+        words = sorted(picture.with_heatmap(self.factor_maps.sum(0)).words(), key=lambda x: x[1])
+        main = leading({f"'{word.strip()}'": weight for word, weight in words}, 3)
+        return f" In this text, that lies on {listed(main)}." if main else ""
 
     def _verdict(self) -> str:
         target = self._explorer.fit.notes.prototype(self.label, self.prototype)

@@ -20,6 +20,7 @@ from pcx.data.batches import Inputs, main_input, take
 from pcx.data.display import Picture
 from pcx.data.opening import open_source
 from pcx.data.rows import Rows, joined_rows
+from pcx.data.sources import Indexed
 from pcx.errors import UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import row_of_class
@@ -60,9 +61,10 @@ class Explorer:
         self.factors = Factors(model, store, fit, self.training)
         self.names = Names(self.factors)
         self._crops: dict[tuple[int, int, str], Picture] = {}
+        self._latest_source: Indexed | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_crops": {}}  # they show training samples
+        return vars(self) | {"_crops": {}, "_latest_source": None}  # they show samples
 
     def __len__(self) -> int:
         return self.store.n_concepts(self.layers)
@@ -204,7 +206,10 @@ class Explorer:
         else:
             files = np.array(source.files, object)[rows.index] if source.files else None
         result = judge(rows, files, self.fit, self.store.classes.names, false_alarm_rate)
-        return replace(result, origin=InputOrigin(source))
+        if not isinstance(source, Indexed):
+            return result
+        self._latest_source = source  # so that its rows can be explained, even of a slice
+        return replace(result, origin=InputOrigin(source, data))
 
     def target(self, inputs: Inputs, label: int | None = None) -> Target:
         """Explain one input for its prediction, or for the class `label`."""

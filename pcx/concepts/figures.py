@@ -70,7 +70,7 @@ class Figures:
         """
         factors, members, rows = self._explorer.factors, self._explorer.members(label), {}
         for k, name in enumerate(self._prototype_labels(label, ", ")):
-            shown = factors.typical(members, k, samples)
+            shown = [(x.picture, x.heatmap) for x in factors.typical(members, k, samples)]
             rows[": ".join(filter(None, [name, factors.what_sets_apart(members, k)]))] = shown
         return gallery.plot_prototypes(f"Prototypes of {members.name}", rows)
 

@@ -51,7 +51,8 @@ def _predicted_input(explorer: Explorer, row: Prediction) -> Inputs:
     if len(row) != 1:
         raise DataError(f"This explains one input, but the result has {len(row)}. Pass result[3].")
     (index,), (file,) = np.ravel(row.index), np.ravel(row.file)
-    source = row.origin.source
+    data = row.origin.data()
+    source = None if data is None else explorer.model.open(data)
     if isinstance(source, Indexed):
         inputs = explorer.model.one_input(source.restricted(np.array([index])))
     elif file is not None:

@@ -8,7 +8,7 @@ Gaussian would, and then into the groups with the best silhouette.
 import numpy as np
 from sklearn import config_context
 from sklearn.cluster import KMeans
-from sklearn.metrics import pairwise_distances, pairwise_distances_argmin, silhouette_score
+from sklearn.metrics import pairwise_distances, silhouette_score
 from sklearn.preprocessing import normalize
 
 from pcx.prototypes.matching import compress
@@ -18,7 +18,9 @@ MAX_PROTOTYPES = 8
 _SAMPLES_EACH, _SMALLEST = 8, 4  # the fewest samples of a group: on average, and at all
 _MOST_SAMPLES, _DIRECTIONS = 800, 16  # on which the groups are found
 _PROBING_GROUPS, _GAUSSIANS = 5, 6
-_GAP, _GAP_AFTER_A_CUT = 0.01, 0.15  # in the logarithm of the variance that is left within groups
+_SHARPENING_STEPS = 8
+_CHANCE_MARGIN = 12  # times directions over samples: so much more must a small class show
+_GAP, _GAP_AFTER_A_CUT = 0.01, 0.1  # in the logarithm of the variance that is left within groups
 
 
 @config_context(assume_finite=True, skip_parameter_validation=True)  # it makes many tiny fits
@@ -61,27 +63,32 @@ def _probing_groups(points: np.ndarray) -> int:
 
 
 def _side_of_a_margin(points: np.ndarray, seed: int) -> np.ndarray | None:
-    """Find a group that a margin of one standard deviation or more parts from all other samples.
-
-    Whitened points show groups along a weak direction.
-    """
-    widest, best = 1.0, None
+    """Find a group that a margin of one standard deviation or more parts from all other samples."""
     whitened = points / points.std(0)
+    widest = 1 + _CHANCE_MARGIN * points.shape[1] / len(points)
+    best = None
     for space, count in ((points, 2), (points, _probing_groups(points)), (whitened, 2)):
-        fit = _k_means(space, count, seed)
-        labels = pairwise_distances_argmin(space, fit.cluster_centers_)
-        for side in labels == np.arange(count)[:, None]:
+        labels = _k_means(space, count, seed).predict(space)
+        for group in np.unique(labels):
+            side, along = _sharpened(whitened, labels == group)
             if min(side.sum(), (~side).sum()) < _SMALLEST:
                 continue
-            direction = space[side].mean(0) - space[~side].mean(0)
-            along = space @ direction
             margin = np.quantile(along[side], 0.02) - np.quantile(along[~side], 0.98)
-            within_groups = along - (fit.cluster_centers_ @ direction)[labels]
-            spread = max(within_groups.std(), 0.5 * along[~side].std())
-            spread *= 1 + 8 * space.shape[1] / len(space)  # few samples leave margins by chance
+            spread = max(along[side].std(), along[~side].std(), 1e-9)
             if margin > widest * spread:
-                widest, best = margin / max(spread, 1e-30), side
+                widest, best = margin / spread, side
     return best
+
+
+def _sharpened(whitened: np.ndarray, side: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Follow Fisher's discriminant to a stable group, since k-means misses weak directions."""
+    along = whitened[:, 0]
+    for _ in range(_SHARPENING_STEPS):
+        if side.all() or not side.any():
+            break
+        along = whitened @ (whitened[side].mean(0) - whitened[~side].mean(0))
+        side = along > (along[side].mean() + along[~side].mean()) / 2
+    return side, along
 
 
 def _is_clustered(points: np.ndarray, least_gap: float, seed: int) -> bool:

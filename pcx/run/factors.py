@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from pcx.prototypes.mixtures import WHOLE_BYTES, LazyStates
+from pcx.prototypes import mixtures
 
 State = dict[str, Any]
 
@@ -67,7 +67,7 @@ class ClassFactors:
     def largest_first(self, members: Grouped) -> Self:
         """Number the factors by their share, without those that no sample uses."""
         order = np.argsort(-self.of_class(members)[:-1], kind="stable")
-        order = order[self.shares.any(0)[order] | (order == order[0])]
+        order = order[self.shares[:, order].any(0) | (order == order[0])]
         return replace(
             self,
             shares=self.shares[:, [*order, -1]],
@@ -88,7 +88,7 @@ class KeptFactors:
     """The classes whose factors have been fitted. Those of a large run stay in its file."""
 
     def __init__(self, saved: Mapping[str, State] | None = None) -> None:
-        is_large = isinstance(saved, LazyStates) and saved.size > WHOLE_BYTES
+        is_large = isinstance(saved, mixtures.LazyStates) and saved.size > mixtures.WHOLE_BYTES
         self._saved = saved if saved and is_large else dict(saved or {})
         self._new: dict[int, ClassFactors] = {}
 

@@ -32,17 +32,17 @@ def coloured_words(passage: Passage, room: int) -> list[tuple[str, str]]:
 def draw_passage(ax: Axes, passage: Passage) -> None:
     box = ax.get_window_extent().transformed(ax.figure.dpi_scale_trans.inverted())
     width, height = max(8, int(box.width / _CHARACTER) - 1), max(1, int(box.height / _LINE))
-    lines = [""]
-    for word, colour in coloured_words(passage, int(0.8 * width * height)):
-        word = word.replace("\n", " ")[:width]
-        if len(lines[-1]) + len(word) > width:
-            lines.append("")
-        word = word if lines[-1] else word.lstrip()
-        lines[-1] += word
+    row = column = 0
+    style = {"family": "DejaVu Sans Mono", "fontsize": _FONT_SIZE, "parse_math": False}
+    for spaced, colour in coloured_words(passage, int(0.8 * width * height)):
+        word = spaced.strip()[:width]
+        column += spaced[:1].isspace() and column > 0
+        if column + len(word) > width and len(word) > 1:
+            row, column = row + 1, 0
+        if row >= height:
+            break
         if colour:
-            corner = len(lines[-1]) - len(word.lstrip()), len(lines) - 1
-            ax.add_patch(Rectangle(corner, len(word.lstrip()), 1, color=colour, linewidth=0))
-    for row, line in enumerate(lines[:height]):
-        style = {"family": "DejaVu Sans Mono", "fontsize": _FONT_SIZE, "parse_math": False}
-        ax.text(0, row + 0.55, line, style, va="center", clip_on=True)
+            ax.add_patch(Rectangle((column - 0.2, row), len(word) + 0.4, 1, color=colour, lw=0))
+        ax.text(column + len(word) / 2, row + 0.75, word, style, ha="center", clip_on=True)
+        column += len(word)
     ax.set(xlim=(-0.5, box.width / _CHARACTER - 0.5), ylim=(box.height / _LINE - 0.1, -0.1))

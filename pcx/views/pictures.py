@@ -2,14 +2,28 @@
 
 import base64
 import io
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from pcx.data.display import Picture
+from pcx.data.tokens import Passage
 from pcx.views import style
+from pcx.views.passages import coloured_words
 
-_SIDE = 160
+_SIDE, _CHARACTERS = 160, 200
+
+
+def tile(
+    picture: Picture | None, heatmap: np.ndarray | None = None, name: str = ""
+) -> dict[str, Any]:
+    """What a page shows of a sample: an image, highlighted words, or only its name."""
+    if isinstance(picture, Passage):
+        passage = picture if heatmap is None else picture.with_heatmap(heatmap)
+        return {"name": name, "uri": None, "words": coloured_words(passage, _CHARACTERS)}
+    return {"name": name, "uri": None if picture is None else picture_uri(picture, heatmap)}
 
 
 def picture_uri(picture: np.ndarray, heatmap: np.ndarray | None = None) -> str:

@@ -176,7 +176,7 @@ def test_train_then_explain_report_and_fit(command, folder, tmp_path):
     assert "PCX at scores" in command(
         "fit", "--model", "runs/net", "--data", folder, "--unlabelled"
     )
-    assert "concept" in command("explain", "run.h5", image, "--model", "runs/net")
+    assert "factor" in command("explain", "run.h5", image, "--model", "runs/net")
 
 
 def test_evaluate_explanations(command, own_model, folder, tmp_path):

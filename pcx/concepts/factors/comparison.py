@@ -38,7 +38,7 @@ class FactorComparison(NamedTuple):
     def grounds(self) -> str:
         """What the evidence mainly rests on."""
         shares = self.table["share"].to_numpy()
-        return wording.listed(wording.main_factors(self.names, shares, _MAIN))
+        return wording.listed(wording.main_factors(self.names, shares, _MAIN).values())
 
     def sentences(self) -> list[str]:
         """What is unusual in it."""

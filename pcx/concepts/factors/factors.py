@@ -2,7 +2,7 @@
 
 import html
 import warnings
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from pcx.concepts.training import TrainingSamples
 from pcx.data.batches import Inputs
 from pcx.data.display import Picture
 from pcx.data.tokens import Passage
-from pcx.errors import DataError, PCXError
+from pcx.errors import DataError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.stored import can_explain
 from pcx.run.factors import ClassFactors
@@ -43,6 +43,14 @@ class FactorTable(pd.DataFrame):
     def _repr_html_(self) -> str:
         table = pd.DataFrame(self).round(3)._repr_html_()
         return f"<p>{html.escape(self.attrs['sentence'])}</p>{table}"
+
+
+class Typical(NamedTuple):
+    """A typical sample of a prototype."""
+
+    row: int
+    picture: Picture
+    heatmap: np.ndarray | None
 
 
 class InputFactors(NamedTuple):
@@ -91,7 +99,7 @@ class Factors:
         if isinstance(self.model.model, nn.Module) and self.training.were_given:
             try:
                 self.fit_all()
-            except PCXError as error:
+            except Exception as error:
                 warnings.warn(f"The run is saved without some factors. {error}", stacklevel=3)
 
     @cached_property
@@ -149,7 +157,7 @@ class Factors:
     def sentence(self, members: Members) -> str:
         """What a class rests on, in one line."""
         shares = self.of(members.label).of_class(members)
-        parts = wording.main_factors(self.names(members.label), shares[:-1], 4)
+        parts = wording.main_factors(self.names(members.label), shares[:-1], 4).values()
         remainder = f"{shares[-1]:.0%} of the relevance belongs to no factor"
         return f"{members.name}: {', '.join(parts)}; {remainder}."
 
@@ -170,7 +178,7 @@ class Factors:
             {
                 "prototype": numbers,
                 "share": members.shares,
-                "description": [self.what_sets_apart(members, k) for k in numbers],
+                "description": [self.what_sets_apart(members, k) for k in numbers.tolist()],
                 "name": names,
                 "mark": marks,
             }
@@ -194,26 +202,23 @@ class Factors:
             for k, places in best.items()
         }
 
-    def typical(
-        self, members: Members, prototype: int, count: int
-    ) -> list[tuple[Picture, np.ndarray | None]]:
-        """A prototype's most typical samples, with the map of the factors that it uses most.
+    def typical(self, members: Members, prototype: int, count: int) -> list[Typical]:
+        """A prototype's most typical samples, with the map of the factors that set it apart.
 
         They are taken from the factors' sample, whose maps are kept.
         """
-        rows = members.typical(prototype, len(members.rows))
+        rows, pictures = members.typical(prototype, len(members.rows)), self.training.pictures
         if not (self.are_at_hand(members.label) and self.of(members.label).has_grid):
-            return [(picture, None) for picture in self.training.pictures(rows[:count])]
+            return list(map(Typical, rows, pictures(rows[:count]), [None] * count))
         factors, sampled = self.of(members.label), self.rows(members.label)
         rows = rows[np.isin(rows, sampled)][:count]
-        used = factors.by_prototype(members)[prototype, :-1]
-        excess = used - factors.of_class(members)[:-1]
-        shown_factors = excess >= 0.5 * excess.max() if excess.max() > 0.01 else used > -np.inf
-        shown: list[tuple[Picture, np.ndarray | None]] = []
-        for row, picture in zip(rows, self.training.pictures(rows), strict=True):
-            heatmap = factors.relevance[sampled.searchsorted(row), shown_factors].sum(0, float)
-            shown.append((picture, _laid_over(picture, heatmap)))
-        return shown
+        excess = (factors.by_prototype(members)[prototype] - factors.of_class(members))[:-1]
+        is_shown = (excess >= 0.5 * excess.max()) | (excess.max() < 0.01)
+        maps = factors.relevance[sampled.searchsorted(rows)][:, is_shown].sum(1, float)
+        return [
+            Typical(row, picture, _laid_over(picture, kept))
+            for row, picture, kept in zip(rows, pictures(rows), maps, strict=True)
+        ]
 
     def on_input(self, inputs: Inputs, label: int) -> InputFactors:
         """Share one input's relevance for a class among its factors."""
@@ -244,17 +249,15 @@ class Factors:
     def _commonest_words(self, label: int) -> list[str]:
         """A factor of text is called by the words on which it peaks."""
         factors = self.of(label)
-        votes: list[Counter[str]] = [Counter() for _ in range(len(factors))]
+        votes: list[dict[str, float]] = [defaultdict(float) for _ in range(len(factors))]
         passages = self.training.pictures(self.rows(label))
         for passage, presence in zip(passages, factors.presence.astype(float), strict=True):
             assert isinstance(passage, Passage)
             for vote, values in zip(votes, presence, strict=True):
                 word, strength = passage.with_heatmap(passage.padded(values)).strongest_word()
-                vote[word.lower()] += strength**2
-        return [
-            ", ".join([word for word, _ in (+vote).most_common() if word][:_WORDS_IN_A_NAME])
-            for vote in votes
-        ]
+                if strength > 0:
+                    vote[word.lower()] += strength**4
+        return [", ".join(wording.leading(vote, _WORDS_IN_A_NAME)) for vote in votes]
 
 
 def cropped(picture: Picture, presence: np.ndarray) -> Picture:

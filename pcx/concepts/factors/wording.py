@@ -1,6 +1,6 @@
 """Factors in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,16 +51,25 @@ def with_share(name: FactorName, share: float) -> str:
     return f"{name} ({share:.0%}{', context' if name.is_context else ''})"
 
 
-def main_factors(names: Sequence[FactorName], shares: np.ndarray, count: int) -> list[str]:
+def main_factors(
+    names: Sequence[FactorName], shares: np.ndarray, count: int
+) -> dict[FactorName, str]:
     """The `count` largest with their shares, and the largest of the context if it is further on."""
     names, matrix = merged(names)
     shares = shares @ matrix
     order = [k for k in np.argsort(-shares, kind="stable") if shares[k] >= 0.005]
     context = [k for k in order if names[k].is_context and shares[k] >= 0.03]
-    return [with_share(names[k], shares[k]) for k in dict.fromkeys(order[:count] + context[:1])]
+    return {names[k]: with_share(names[k], shares[k]) for k in order[:count] + context[:1]}
 
 
-def listed(parts: Sequence[str]) -> str:
+def leading(weights: Mapping[str, float], count: int) -> list[str]:
+    """The heaviest words, without any that lie far behind the first."""
+    words = sorted(weights, key=weights.__getitem__, reverse=True)[:count]
+    return [word for word in words if weights[word] > max(0, weights[words[0]] / 4)]
+
+
+def listed(things: Iterable[str]) -> str:
+    parts = list(things)
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 

@@ -1,5 +1,6 @@
 """Choosing a word for an embedding, or abstaining. Arrays in, words out."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +103,7 @@ def name_group(inside: np.ndarray, outside: np.ndarray, vocabulary: Vocabulary) 
     """Find the word that sets some pictures apart. A row has a picture's score for each word."""
     if min(len(inside), len(outside)) < 2:
         return ""
-    p_values = stats.ttest_ind(inside, outside, alternative="greater").pvalue
+    with warnings.catch_warnings(action="ignore"):  # of words on which all pictures agree
+        p_values = stats.ttest_ind(inside, outside, alternative="greater").pvalue
     gains = np.where(p_values < 0.05 / len(p_values), inside.mean(0) - outside.mean(0), 0)
     return vocabulary.names[gains.argmax()] if gains.any() else ""

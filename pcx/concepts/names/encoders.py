@@ -151,7 +151,7 @@ class _Transformers(_HubEncoder):
 
 def _half_precision(device: Any) -> torch.autocast:
     """Names need few digits. A processor without bfloat16 would only be slowed down by it."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     is_fast = torch.device(device).type == "cpu" and bool(capabilities.get("avx512_bf16"))
     return torch.autocast("cpu", torch.bfloat16, enabled=is_fast)
 
@@ -161,6 +161,8 @@ def load_encoder(name: str, device: Any) -> Encoder:
     name = name.removeprefix("hf-hub:")
     if not (is_hub_name(name) and "/" in name):
         raise ModelError(f"{name!r} is no hub name of the form OWNER/NAME. {_SUPPORTED}")
+    if name == DEFAULT_ENCODER:
+        require_installed()  # before any download
     try:
         config = _open_clip_config(name)
         require_installed("transformers" if config is None else "open_clip")

@@ -41,7 +41,8 @@ class Names:
         if not all(isinstance(word, str) and word.strip() for word in words):
             raise DataError(f"words must be a list of phrases, not {words!r:.80}.")
         self._require_images()
-        title, encoder = self._encoder(given or DEFAULT_ENCODER)
+        given = DEFAULT_ENCODER if given is None else given
+        title, encoder = _title(given), self._encoder(given)
         labels, findings = self._factors.fit_all(), audit().head(_FINDINGS)
         vocabulary = Vocabulary.of(encoder, words)
         class_words = [as_words(self._store.classes.names[label]) for label in labels]
@@ -90,12 +91,9 @@ class Names:
             raise DataError(f"Search for words, a PIL image or a Path, not for {query!r:.60}.")
         labels, kept = list(self._fit.prototypes.mixtures_), self._fit.factors
         asked = given or self._fit.naming.get("encoder", DEFAULT_ENCODER)
-        if not self._fit.naming:
-            self._require_images()
-        title, encoder = self._encoder(asked)
-        is_described = all(label in kept and kept[label].named_by == title for label in labels)
-        if not is_described or self._fit.naming.get("encoder") != title:
+        if not self.are_from(asked):
             self.describe(asked, self._fit.naming.get("words", ()), audit)
+        encoder = self._encoder(asked)
         if isinstance(query, str):
             target = embed_words(encoder, [query]) - self._fit.naming["word_centre"]
         else:
@@ -115,6 +113,13 @@ class Names:
         columns = ["label", "class_name", "factor", "score", "name", "share"]
         return pd.concat(tables)[columns].sort_values("score", ascending=False, ignore_index=True)
 
+    def are_from(self, encoder: str | Encoder | None) -> bool:
+        """Whether every class has names from this encoder; with None, from any."""
+        title, kept = self._fit.naming.get("encoder"), self._fit.factors
+        if title is None or (encoder is not None and _title(encoder) != title):
+            return False
+        return all(c in kept and kept[c].named_by == title for c in self._fit.prototypes.mixtures_)
+
     def _require_images(self) -> None:
         training = self._factors.training
         inputs = training.source.example()
@@ -124,22 +129,19 @@ class Names:
                 "you can name any with name_factor."
             )
 
-    def _encoder(self, given: str | Encoder) -> tuple[str, Encoder]:
-        """Give an encoder, and what its names are credited to."""
-        if not isinstance(given, str):
-            if not isinstance(given, Encoder):
-                raise ModelError(
-                    "encoder= takes a hub name, or an object with the methods embed_patches and "
-                    f"embed_texts, not {type(given).__name__}."
-                )
-            title = f"your {type(given).__name__}"
-            self._encoders[title] = given
-            return title, given
-        if given not in self._encoders:
+    def _encoder(self, given: str | Encoder) -> Encoder:
+        if isinstance(given, Encoder):
+            self._encoders[_title(given)] = given
+        elif not isinstance(given, str):
+            raise ModelError(
+                "encoder= takes a hub name, or an object with the methods embed_patches and "
+                f"embed_texts, not {type(given).__name__}."
+            )
+        elif given not in self._encoders:
             if given.startswith("your "):
                 raise ModelError(f"The run was described with {given}. Pass it as encoder=.")
             self._encoders[given] = load_encoder(given, self._device())
-        return given, self._encoders[given]
+        return self._encoders[_title(given)]
 
     def _device(self) -> Any:
         model = self._factors.model
@@ -156,6 +158,11 @@ class Names:
                 f"embed_patches must give (pictures, rows, columns, width), not {patches.shape}."
             )
         return _unit(patches)
+
+
+def _title(encoder: str | Encoder) -> str:
+    """What an encoder's names are credited to."""
+    return encoder if isinstance(encoder, str) else f"your {type(encoder).__name__}"
 
 
 def _unit(embeddings: np.ndarray) -> np.ndarray:

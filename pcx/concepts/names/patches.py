@@ -45,4 +45,4 @@ def _on_grid(maps: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
 def _mean(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Each factor's weighted mean of `values` of shape (sample, patches, width)."""
     weights = weights.astype(np.float32) + 1e-12
-    return np.tensordot(weights, values, [(0, 2), (0, 1)]) / weights.sum((0, 2))[:, None]
+    return np.tensordot(weights, values, ((0, 2), (0, 1))) / weights.sum((0, 2))[:, None]

@@ -1,16 +1,17 @@
 # Words for what a part of a picture may show. They were written for pcx, under its MIT licence.
 # Things and their parts are listed by kind. What is of another kind than a class is its context.
-# Words after a slash are matched too, but the first is the name. So people get no personal trait.
+# Words after a slash are matched too, but the first is the name. So people get no personal trait,
+# and a bird that merely resembles a duck is called a bird.
 people:
   things: person/man/woman/child/worker/person wearing a jacket/person's face/hair, group of people/crowd
   parts: face/man's face/woman's face, hand, arm
 animal:
   things: >
-    dog, cat, horse, cow, sheep, goat, pig, deer, rabbit, squirrel, mouse, fox, wolf, bear, lion,
-    tiger, leopard, elephant, giraffe, zebra, camel, monkey, kangaroo, bat, seal, whale, dolphin,
-    shark, fish, crab, lobster, jellyfish, starfish, snail, worm, frog, lizard, snake, turtle,
-    crocodile, bird, duck, swan, gull, eagle, owl, parrot, chicken, penguin, insect, butterfly, bee,
-    beetle, spider
+    dog, cat/leopard/tiger, horse, cow, sheep, goat, pig, deer, rabbit, squirrel, mouse, fox, wolf, bear, lion,
+    elephant, giraffe, zebra, camel, monkey, kangaroo, bat, seal, whale,
+    fish/shark, crab, lobster, jellyfish, starfish, snail, worm, frog, lizard, snake, turtle,
+    crocodile, bird/duck/swan/gull/eagle/owl/parrot/chicken/penguin, insect/bee/beetle,
+    butterfly, spider
   parts: >
     animal's head/animal's face, eye, snout/nose, mouth/tongue, teeth, ear, whiskers, neck, chest,
     belly, animal's legs, paws, claws, hooves, tail, antlers, tusks, mane, fur, bird's head, beak, wing,
