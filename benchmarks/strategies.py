@@ -87,6 +87,10 @@ HALVES = {
         ),
         "digits, MLP": digits,
     },
+    "fresh": {
+        "birds, DINOv2": partial(frozen, partial(folder, "cub20/images"), "dinov2", 126),
+        "Fashion-MNIST, DINOv2": partial(frozen, fashion, "dinov2", 70),
+    },
 }
 
 

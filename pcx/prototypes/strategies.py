@@ -19,8 +19,10 @@ _SAMPLES_EACH, _SMALLEST = 8, 4  # the fewest samples of a group: on average, an
 _MOST_SAMPLES, _DIRECTIONS = 800, 16  # on which the groups are found
 _PROBING_GROUPS, _GAUSSIANS = 5, 6
 _SHARPENING_STEPS = 8
+_STRAYS = 0.05  # of the smaller side, which may lie across a margin
+_LOOKED_AT_AGAIN = 60  # samples: in fewer, a second look finds groups by chance
 _CHANCE_MARGIN = 12  # times directions over samples: so much more must a small class show
-_GAP, _GAP_AFTER_A_CUT = 0.01, 0.1  # in the logarithm of the variance that is left within groups
+_GAP, _GAP_AFTER_A_CUT = 0.01, 0.2  # in the logarithm of the variance that is left within groups
 
 
 @config_context(assume_finite=True, skip_parameter_validation=True)  # it makes many tiny fits
@@ -41,11 +43,28 @@ def choose_groups(vectors: np.ndarray, power: float, seed: int) -> np.ndarray:
         # The compression alone bends a Gaussian, and opens a margin at zero.
         if count == 1 and power != 1 and not _is_clustered_as_given(vectors[rows], power, seed):
             continue
-        found = _by_silhouette(points, most, seed) if side is None else side.astype(int)
-        groups[rows[found > 0]] = count - 1 + found[found > 0]
+        found = _by_silhouette(points, most, seed)
         if side is not None:
-            waiting += [rows[side], rows[~side]]
+            found = _along_the_margin(found, side, vectors[rows], seed)
+            parts = (rows[found == group] for group in np.unique(found))
+            waiting += [part for part in parts if len(part) >= _LOOKED_AT_AGAIN]
+        groups[rows[found > 0]] = count - 1 + found[found > 0]
     return groups
+
+
+def _along_the_margin(
+    groups: np.ndarray, side: np.ndarray, vectors: np.ndarray, seed: int
+) -> np.ndarray:
+    """Keep the silhouette's groups only if they respect the margin, and only on clustered sides."""
+    is_inside = np.bincount(groups, side) > np.bincount(groups) / 2
+    if (is_inside[groups] != side).sum() > _STRAYS * min(side.sum(), (~side).sum()):
+        return side.astype(int)
+    groups = groups.copy()
+    for rows in (is_inside[groups], ~is_inside[groups]):
+        is_split = np.ptp(groups[rows]) > 0
+        if is_split and not _is_clustered(_main_directions(vectors[rows], seed), _GAP, seed):
+            groups[rows] = groups[rows].min()
+    return np.unique(groups, return_inverse=True)[1]
 
 
 def _main_directions(vectors: np.ndarray, seed: int) -> np.ndarray:
