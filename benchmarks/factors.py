@@ -2,7 +2,7 @@
 
 Clarity is the mean cosine between CLIP's embeddings of a concept's five best crops, on held-out
 photos. pcx's factors, the class's top channels and overcomplete's NMF are equally many, and are
-cropped in the same way.
+cropped in the same way. The method was chosen on the other five classes.
 """
 
 import matplotlib.pyplot as plt
@@ -81,16 +81,15 @@ def measure(run, label, x, judge):
         "stated": run.factors(label).attrs["remainder"],
         "held out": float(torch.cat([use.shares[:, -1] for use in uses]).abs().mean()),
     }
-    if judge:
-        pictures = [run.concepts.training.display(each) for each in x]
-        training = run.concepts.training.inputs(run.concepts.factors.rows(label))
-        channels = activations[:, relevance.topk(likeness.shape[1]).indices]
-        maps = {
-            "factors": likeness,
-            "channels": channels * channels.mean((0, 2, 3), keepdim=True).sign(),
-            "NMF": by_nmf(read(run, label, training)[0], activations, likeness.shape[1]),
-        }
-        result |= {name: clarity(judge, pictures, each) for name, each in maps.items()}
+    pictures = [run.concepts.training.display(each) for each in x]
+    training = run.concepts.training.inputs(run.concepts.factors.rows(label))
+    channels = activations[:, relevance.topk(likeness.shape[1]).indices]
+    maps = {
+        "factors": likeness,
+        "channels": channels * channels.mean((0, 2, 3), keepdim=True).sign(),
+        "NMF": by_nmf(read(run, label, training)[0], activations, likeness.shape[1]),
+    }
+    result |= {name: clarity(judge, pictures, each) for name, each in maps.items()}
     return result
 
 
@@ -110,7 +109,7 @@ def compare(name, options, judge):
     for label in labels:
         test = first_of_each(options.data / "imagenette/test", model, [label], options.test)
         x = torch.stack([image for image, _ in test])
-        rows.append(measure(run, label, x, judge if label in labels[: options.judged] else None))
+        rows.append(measure(run, label, x, judge))
     print(
         f"{name} at {run.factors(labels[0]).attrs['layer']}: {rest / (len(labels) - 1):.1f} s a "
         f"class; explain().plot() {later:.1f} s, and {first:.1f} s with its class's factors\n"
@@ -120,9 +119,7 @@ def compare(name, options, judge):
 
 
 if __name__ == "__main__":
-    options = arguments(
-        __doc__, networks=NETWORKS, classes=list(range(10)), train=50, test=25, judged=10
-    )
+    options = arguments(__doc__, networks=NETWORKS, classes=[1, 2, 5, 7, 9], train=50, test=25)
     judge = load_encoder(DEFAULT_ENCODER, "cpu")
     for name in options.networks:
         compare(name, options, judge)

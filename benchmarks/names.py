@@ -3,6 +3,7 @@
 `--sheet` draws factors with their names and crops, for judging the names by eye.
 """
 
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from pcx.data.layouts import open_split
 from pcx.data.preprocessing import preprocessing_of
 
 RESNET = "timm/resnet18.tv_in1k"
+DINOV2 = "facebook/dinov2-small"
 IMAGENETTE = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
 
 
@@ -71,7 +73,26 @@ def context(name, data, mask_of, options):
         said.append(f"{stated.corr(true):.2f} over {len(sums)} {unit}")
     means = f"stated {stated.mean():.0%}, true {true.mean():.0%}"
     print(f"{data}, {name}: correlation {', '.join(said)}; {means}", flush=True)
-    return run
+
+
+def on_cifar(options):
+    folder = (options.cache / "cifar").absolute()
+    with zipfile.ZipFile(options.data / "cifar10n.zip") as archive:
+        labels = pd.read_csv(archive.open("cifar10n/labels.csv"))["reference"][:400]
+        for row, label in labels.items():
+            (folder / label).mkdir(parents=True, exist_ok=True)
+            (folder / label / f"{row}.jpg").write_bytes(
+                archive.read(f"cifar10n/images/{row:05d}.jpg")
+            )
+    return pcx.PCX(network(RESNET, options, str(folder)), progress=False).fit(folder).describe()
+
+
+def on_imagenette(options):
+    model = network(DINOV2, options, "imagenette/train")
+    photos = image_folder(options.data / "imagenette/train", model.preprocessing)
+    names = pd.read_csv(options.data / "imagenette/classes.csv")["name"].str.split(",").str[0]
+    run = pcx.PCX(model, class_names=names.tolist(), progress=False)
+    return run.fit(torch.utils.data.Subset(photos, range(0, len(photos), 5))).describe()
 
 
 def draw_sheet(runs, path, count=80):
@@ -144,12 +165,10 @@ if __name__ == "__main__":
         speed(options)
     if "context" in options.parts:
         context(RESNET, "pets", pet_mask, options)  # the development case
-        runs = [
-            context(RESNET, "cub20", bird_mask, options),
-            context("facebook/dinov2-small", "pets", pet_mask, options),
-        ]
-        if options.sheet:
-            draw_sheet(runs, options.sheet)
+        context(RESNET, "cub20", bird_mask, options)
+        context(DINOV2, "pets", pet_mask, options)
+    if options.sheet:
+        draw_sheet([on_cifar(options), on_imagenette(options)], options.sheet)
     if "watermark" in options.parts:
         watermark(options, 0.3, [3])
         watermark(options, 0.1, list(range(10)))

@@ -222,7 +222,7 @@ class PCX(BaseEstimator):
                 groups = checked_groups(groups, store.sample_indices)
                 self._fit_on(store, model, None, groups, pool)
             else:
-                model = ConceptModel.of(self.model, **self._model_settings())
+                model = ConceptModel.of(self._given_model(), **self._model_settings())
                 source = model.open_training(data, labelled=not self.unlabelled and y is None)
                 source = source if y is None else with_labels(source, y)
                 self._fit_on_data(model, source, self.store, self.overwrite, None, groups, pool)
@@ -787,6 +787,11 @@ class PCX(BaseEstimator):
         require_held_out(rows, self.store_.rows(self.layers_))
         labels = rows.table.labels[rows.positions]
         return rows, problems[0] if problems else label_problem(labels, rows.prediction)
+
+    def _given_model(self) -> Any:
+        """A run that was loaded without a model may remember one of a hub."""
+        remembered = getattr(self, "model_name_", None)
+        return remembered if self.model is None and is_hub_name(remembered) else self.model
 
     def _model_settings(self) -> dict[str, Any]:
         return {"layers": self.layer} | {name: getattr(self, name) for name in _MODEL_SETTINGS}

@@ -90,7 +90,7 @@ def factors(
     fitted = options.open_run(run, model, weights, device, data, needs_model=False)
     options.add_names(fitted, run, names or search is not None, encoder)
     if search is not None:
-        found = fitted.search(Path(search) if os.path.isfile(search) else search)
+        found = fitted.search(search)
         lines = [found.head(10).round(2).to_string(index=False)]
     elif label is None:
         lines = [

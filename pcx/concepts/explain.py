@@ -16,6 +16,7 @@ from pcx.concepts.inputs import one_input
 from pcx.data.batches import Inputs
 from pcx.data.tokens import Passage
 from pcx.errors import DataError
+from pcx.model.loading import class_names_in
 from pcx.prototypes.matching import compress
 from pcx.run.members import Members
 from pcx.run.verdict import judge
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 USUAL, OVER, UNDER, OPPOSING = "as usual", "over-used", "under-used", "opposing"
 _UNUSUAL_DEVIATIONS = 2.0
-_LARGE_REMAINDER = 0.2
 _SHOWN = {USUAL: 2, OVER: 2, UNDER: 1, OPPOSING: 1}
 _LEADS = {USUAL: "Used as usual", OVER: "Over-used", UNDER: "Under-used", OPPOSING: "Against it"}
 
@@ -42,7 +42,7 @@ class Explanation:
         What the input is compared with.
     predicted : str
         The name of the class that the model predicts.
-    p_value, is_outlier, reason
+    p_value, is_outlier, reason, outside_output
         As from `predict`. For another class or prototype, how well the input fits that one.
     distance : float
         The squared Mahalanobis distance, which is `single_concept + combination`.
@@ -58,6 +58,7 @@ class Explanation:
     p_value: float
     is_outlier: bool
     reason: str
+    outside_output: int
     distance: float
     single_concept: float
     combination: float
@@ -147,10 +148,7 @@ class Explanation:
             What the prediction rests on, the verdict, and what counts more or less than usual.
             They speak of concepts only if the run has no factors, and cannot fit them.
         """
-        comparison = self._comparison
-        is_classification = not self._explorer.store.fingerprint.get("task")
-        headline = f"{'The model predicts' if is_classification else 'The target is'} "
-        headline += self.predicted
+        comparison, headline = self._comparison, self._opening()
         if comparison is None:
             return [f"{headline}.", self._verdict(), *self._concept_sentences()]
         if not (grounds := comparison.grounds()):
@@ -159,21 +157,37 @@ class Explanation:
             headline += f", mainly from {grounds}"
         else:
             headline += f". What speaks for {self.class_name} is mainly {grounds}"
-        lines = [f"{headline}.{self._main_words()}", self._verdict(), *comparison.sentences()]
-        if abs(comparison.remainder) >= _LARGE_REMAINDER:
-            lines.append(f"{abs(comparison.remainder):.0%} of its relevance fits no factor.")
+        lines = [f"{headline}.{self._main_parts()}", self._verdict(), *comparison.sentences()]
         if any(name.is_guess for name in comparison.names):
             lines.append(MACHINE_NAMES)
         return lines
 
-    def _main_words(self) -> str:
+    def _main_parts(self) -> str:
+        """The words of a text, or the columns of a table, that count most."""
         training = self._explorer.training
         picture = training.picture(self._inputs) if training.can_draw(self._inputs) else None
-        if not isinstance(picture, Passage):
+        columns = self._explorer.store.description.get("columns")
+        if isinstance(picture, Passage):
+            parts = picture.with_heatmap(self.factor_maps.sum(0)).words()
+        elif columns and self._explorer.has_heatmaps_of(self._inputs):
+            parts = list(zip(columns, self.factor_maps.sum(0).tolist(), strict=True))
+        else:
             return ""
-        words = sorted(picture.with_heatmap(self.factor_maps.sum(0)).words(), key=lambda x: x[1])
-        main = leading({f"'{word.strip()}'": weight for word, weight in words}, 3)
-        return f" In this text, that lies on {listed(main)}." if main else ""
+        weights = {f"'{part.strip()}'": x for part, x in sorted(parts, key=lambda each: each[1])}
+        main = leading(weights, 3)
+        return f" That comes most from {listed(main)}." if main else ""
+
+    def _opening(self) -> str:
+        if self._explorer.store.fingerprint.get("task"):
+            return f"The target is {self.predicted}"
+        if self.outside_output < 0:
+            return f"The model predicts {self.predicted}"
+        names, output = class_names_in(self._explorer.model.module), self.outside_output
+        best = f"{names[output]} ({output})" if names and output < len(names) else output
+        return (
+            f"The model's best output is {best}, which is none of the run's classes. Among those "
+            f"it prefers {self.predicted}"
+        )
 
     def _verdict(self) -> str:
         target = self._explorer.fit.notes.prototype(self.label, self.prototype)
@@ -313,6 +327,7 @@ def explain(
         p_value=float(p_value),
         is_outlier=bool(p_value <= rate),
         reason=reason,
+        outside_output=int(target.row.column("outside_output")[0]),
         distance=float(parts.sum()),
         single_concept=float(single.sum()),
         combination=float(parts.sum() - single.sum()),

@@ -72,10 +72,12 @@ class Explorer:
     @cached_property
     def has_heatmaps(self) -> bool:
         """Whether there is a model, and relevance can pass it down to the training samples."""
-        if not can_explain(self.model):
-            return False
+        return can_explain(self.model) and self.has_heatmaps_of(self.training.inputs([0]))
+
+    def has_heatmaps_of(self, inputs: Inputs) -> bool:
+        """Say whether relevance can pass the model down to these inputs."""
         try:
-            with self.model.propagation(self.training.inputs([0]), []):
+            with self.model.propagation(inputs, []):
                 return True
         except UnsupportedOperationError as error:
             logger.info("Samples are shown without heatmaps. %s", error)

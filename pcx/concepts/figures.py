@@ -46,7 +46,7 @@ class Figures:
         factors, members = self._explorer.factors, self._explorer.members(label)
         names, shares = factors.names(members.label), factors.of(members.label).of_class(members)
         examples = factors.examples(members.label, list(range(len(names))), samples)
-        rows = {f"{x.caption()}\n{shares[x.factor]:.0%}": examples[x.factor] for x in names}
+        rows = {f"{x.caption()}\n{shares[x.factor]:z.0%}": examples[x.factor] for x in names}
         note = f"{shares[-1]:.0%} of the relevance belongs to no factor."
         if any(name.is_guess for name in names):
             note += f" {MACHINE_NAMES}"

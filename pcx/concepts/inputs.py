@@ -32,8 +32,13 @@ def one_input(explorer: Explorer, x: Any) -> Inputs:
             )
         return explorer.training.inputs(rows[:1])
     if isinstance(x, str | Path) and store.files is not None:
-        rows = np.flatnonzero(store.files == Path(x).as_posix())
+        name = Path(x).as_posix()
+        rows = np.flatnonzero(store.files == name)
+        if not rows.size:
+            rows = np.flatnonzero([file.endswith(f"/{name}") for file in store.files])
         if rows.size and not Path(x).exists():
+            if len(files := np.unique(store.files[rows])) > 1:
+                raise DataError(f"{x} may be {files[0]} or {files[1]}. Give it with its folder.")
             return explorer.training.inputs(rows[:1])
     return explorer.model.one_input(x)
 

@@ -73,7 +73,7 @@ class Content:
             return f"{MACHINE_NAMES} They come from {self.fit.naming['encoder']}."
         if self.has_pictures and self.training.are_texts:
             return "A factor is called by the words on which it is strongest."
-        return HOW_TO_NAME if len(self.store.description["input_shape"]) > 1 else ""
+        return HOW_TO_NAME if len(self.store.description["input_shape"]) > 2 else ""
 
     def _prototype(self, members: Members, prototype: int) -> dict[str, Any]:
         if self.has_pictures:

@@ -53,6 +53,16 @@ class ClassFactors:
         presence = self.presence.astype(np.float32).reshape(*self.presence.shape[:2], -1)
         return np.linalg.norm(presence, 16, axis=2)
 
+    def best_examples(self, factor: int, count: int, members: Grouped) -> np.ndarray:
+        """The clearest places in the sample, with one for each prototype that relies on it."""
+        strengths = self.strengths()[:, factor]
+        order = np.argsort(-strengths, kind="stable")[: np.count_nonzero(strengths)]
+        prototypes, firsts = np.unique(members.prototype[self.sample][order], return_index=True)
+        used = np.abs(self.by_prototype(members)[:, factor])
+        reserved = np.sort(firsts[used[prototypes] >= 0.7 * used.max()])[: count // 2]
+        ranks = list(dict.fromkeys([*reserved.tolist(), *range(len(order))]))[:count]
+        return order[sorted(ranks)]
+
     def by_prototype(self, members: Grouped) -> np.ndarray:
         """Each prototype's mean shares, as (prototypes, factors + 1). The remainder is a size."""
         shares = np.column_stack([self.shares[:, :-1], np.abs(self.shares[:, -1])])

@@ -70,7 +70,7 @@ def _draw_bars(ax: Axes, row: EvidenceRow, low: float, high: float) -> None:
     ax.barh([1, 0], [row.here, row.usually], 0.3, color=[colour, style.GREY])
     ax.plot([0, 0], [-0.25, 0.2], [0, 0], [0.75, 1.2], color="black", linewidth=0.6)
     span = (high - low) or 1
-    for y, label in ((1, f"{row.here:.1%} here"), (0, f"{row.usually:.1%} in the prototype")):
+    for y, label in ((1, f"{row.here:z.1%} here"), (0, f"{row.usually:z.1%} in the prototype")):
         ax.text(low, y + 0.24, label, fontsize=8, va="bottom")
     ax.set(xlim=(low - 0.02 * span, high + 0.08 * span), ylim=(-0.5, 2.0), xticks=[], yticks=[])
     ax.spines[:].set_visible(False)

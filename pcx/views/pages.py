@@ -37,7 +37,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
+    templates.filters["percent"] = lambda share, digits=0: f"{share:z.{digits}%}"
     return templates
 
 

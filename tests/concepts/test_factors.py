@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
+from sklearn.preprocessing import normalize
 from torch import nn
 
 import pcx
@@ -20,14 +21,25 @@ from tests.stand_ins import scenes
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
-@given(st.integers(0, 1000), st.integers(1, 6))
-def test_codes_equal_scipys_least_squares(seed, count):
+@given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([0, 1, 10]))
+def test_codes_equal_scipys_least_squares(seed, count, alike):
     rng = np.random.default_rng(seed)
     directions, emphasis, x = (rng.normal(size=(n, 40)) for n in (count, 2, 5))
-    codes = Dictionary(directions, emphasis / 4).encode(torch.tensor(x))
-    metric = np.vstack([np.eye(40), emphasis / 4])
-    expected = [nnls(metric @ directions.T, metric @ row)[0] for row in x]
-    np.testing.assert_allclose(codes, expected, atol=1e-4)
+    directions, x = normalize(directions + alike), normalize(x + alike)
+    codes = Dictionary(directions, emphasis).encode(torch.tensor(x))
+    metric = np.vstack([np.eye(40), emphasis])
+    system = np.vstack([metric @ directions.T, 0.1 * np.eye(count)])
+    expected = [nnls(system, np.r_[metric @ row, np.zeros(count)])[0] for row in x]
+    np.testing.assert_allclose(codes, expected, atol=5e-3)
+
+
+def test_the_table_is_the_mean_of_explanations_where_directions_are_alike():
+    layers = nn.Conv1d(1, 16, 5), nn.ReLU(), nn.Conv1d(16, 32, 5), nn.Softplus()
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(32, 1))
+    run = pcx.PCX(model, "3", n_prototypes=1).fit(torch.randn(20, 1, 40))
+    members = run.concepts.members(run.predict(torch.zeros(1, 40)).label[0])
+    shares = [run.explain(index).factors["share"] for index in members.rows]
+    np.testing.assert_allclose(np.mean(shares, 0), run.factors(members.label)["share"], atol=2e-3)
 
 
 def test_shares_equal_the_formula_with_plain_gradients():
@@ -55,7 +67,7 @@ def test_the_parts_of_a_scene_are_found_with_their_true_shares():
     grass = table[directions.argmax(1) == 1]
     assert table["share"].is_monotonic_decreasing
     assert table["is_context"].isna().all()
-    assert table.attrs["remainder"] < 0.01
+    assert table.attrs["remainder"] < 0.02
     assert grass["share"].sum() == pytest.approx(0.5 * 4 / 16, abs=0.01)  # in half of the scenes
     grassy = run.predict(x[on_grass]).prototype
     assert len(set(grassy)) == 1
@@ -196,13 +208,39 @@ def test_explain_says_what_counts_more_than_usual():
     assert (run.explain(meadow).factors["usage"][grass] == "more than usual").any()
 
 
+def test_explain_says_when_the_best_output_is_no_class_of_the_run():
+    model, x, y, _ = scenes()
+    model[4] = nn.Linear(3, 3, bias=False)
+    model[4].weight.data, model.class_names = torch.eye(3), ["tench", "lawn", "pug"]
+    run = pcx.PCX(model, classes=[0, 2]).fit(x, y)
+    assert "best output" not in repr(run.explain(x[1]))
+    x[1, 1] = 1
+    assert "The model's best output is lawn (1)" in repr(run.explain(x[1]))
+
+
+def test_a_tables_explanation_names_its_columns():
+    model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))
+    model[0].weight.data[:, [0, 2]] = 0
+    model[0].weight.data.abs_(), model[2].weight.data.abs_()
+    frame = pd.DataFrame(1 + torch.rand(40, 3).numpy(), columns=["age", "size", "dose"])
+    assert "comes most from 'size'." in repr(pcx.PCX(model).fit(frame).explain(0))
+
+
 def test_explain_takes_an_index_a_row_or_a_file_name(model, folder, test):
     run = pcx.PCX(model, preprocessing=pcx.Preprocessing(28, mean=(0.0,), std=(1.0,))).fit(folder)
     table = run.sample_table()
     file = table["file"][70]
     expected = repr(run.explain(folder / file))
     result = run.predict(folder)
-    for sample in (70, np.int64(70), file, table.iloc[70], result[70], result.to_frame().iloc[70]):
+    for sample in (
+        70,
+        np.int64(70),
+        file,
+        file.split("/")[1],
+        table.iloc[70],
+        result[70],
+        result.to_frame().iloc[70],
+    ):
         assert repr(run.explain(sample)) == expected
     assert repr(run.explain(pickle.loads(pickle.dumps(result))[70])) == expected
 

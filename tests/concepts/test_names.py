@@ -88,7 +88,7 @@ def test_without_the_extra_the_report_and_the_error_say_how_to_get_it(tmp_path, 
 
 def test_signals_and_other_encoders_are_refused():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
-    with pytest.raises(DataError, match="need images"):
+    with pytest.raises(DataError, match="only name the factors of images"):
         pcx.PCX(model).fit(torch.rand(40, 4)).describe()
     for encoder, message in ((3, "embed_patches"), ("../x", "no hub name")):
         with pytest.raises(ModelError, match=message):

@@ -90,7 +90,7 @@ def test_factors_are_called_by_their_words_and_shown_in_them(run, tmp_path):
         assert set(", ".join(run.factors(label)["name"]).split(", ")) >= set(opinions)
     explanation = run.explain("the music is awful.")
     assert explanation.factor_maps.sum(0).argmax() == 4
-    assert "that lies on 'awful'" in repr(explanation)
+    assert "comes most from 'awful'" in repr(explanation)
     figures = [explanation.plot(), explanation.plot(2, "concepts"), run.plot.factors("bad")]
     figures += [run.plot.prototypes(1), run.plot.concepts(0), run.plot.heatmaps(3, [0])]
     for figure in figures:

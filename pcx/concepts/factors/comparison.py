@@ -13,6 +13,7 @@ from pcx.run.members import Members
 
 USUAL, MORE, LESS = "as usual", "more than usual", "less than usual"
 _UNUSUAL_DEVIATIONS, _LEAST_GAP = 2.0, 0.04
+_LARGE_REMAINDER = 0.2
 _MAIN, _UNUSUAL = 3, 2  # how many of each are shown
 
 
@@ -33,7 +34,8 @@ class FactorComparison(NamedTuple):
         """The largest factors, the largest of the context, and the unusual ones."""
         table = self.table.sort_values("share", key=abs, ascending=False, kind="stable")
         context = table.index[table["is_context"].fillna(False) & (table["share"] >= 0.03)]
-        return list(dict.fromkeys([*table.index[:_MAIN], *context[:1], *self.unusual()]))
+        main = table.index[table["share"].abs() >= min(0.01, table["share"].abs().max())]
+        return list(dict.fromkeys([*main[:_MAIN], *context[:1], *self.unusual()]))
 
     def grounds(self) -> str:
         """What the evidence mainly rests on."""
@@ -46,8 +48,14 @@ class FactorComparison(NamedTuple):
         for factor, row in self.table.loc[self.unusual()].iterrows():
             name = self.names[factor]
             title = f"Factor {factor}" + (f", {name}," if name.name else "")
-            lines.append(f"{title} counts {row.usage}: {row.share:.0%} against {row.usual:.0%}.")
-        return lines or ["Every factor counts about as much as usual."]
+            usage = "speaks against the class" if row.share < min(row.usual, -0.02) else ""
+            lines.append(
+                f"{title} {usage or f'counts {row.usage}'}: {wording.percent(row.share)} here, "
+                f"{wording.percent(row.usual)} usually."
+            )
+        if abs(self.remainder) >= _LARGE_REMAINDER:
+            lines.insert(0, f"{abs(self.remainder):.0%} of its relevance fits no factor.")
+        return lines or ["No factor counts clearly more or less than usual."]
 
 
 def compare(factors: Factors, inputs: Inputs, members: Members, prototype: int) -> FactorComparison:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
@@ -14,7 +15,8 @@ from pcx.prototypes.selection import count_distinct
 from pcx.relevance.bases import ConceptBasis
 
 MAX_FACTORS = 12
-_SWEEPS = 40
+_RIDGE = 0.01  # makes the codes unique, however alike two directions are
+_STEPS = 300
 _GRADIENT_RANK = 8
 
 
@@ -22,22 +24,26 @@ _GRADIENT_RANK = 8
 class Dictionary:
     """A `ConceptBasis` with non-negative codes.
 
-    The codes minimise `|e|**2 + |emphasis @ e|**2`, where `e` is the activation that they leave
-    out. `emphasis` spans the class's gradients, so little relevance is left out.
+    The codes minimise `|e|**2 + |emphasis @ e|**2` and a small ridge, where `e` is the activation
+    that they leave out. `emphasis` spans the class's gradients, so little relevance is left out.
     """
 
     directions: np.ndarray  # (factors, channels), of unit length
     emphasis: np.ndarray  # (rank, channels)
 
     def encode(self, activations: Tensor) -> Tensor:
-        """Solve the non-negative least squares of each position by coordinate descent."""
-        duals = self.directions + self.directions @ self.emphasis.T @ self.emphasis
-        gram, targets = duals @ self.directions.T, duals @ activations.detach().cpu().numpy().T
-        codes = np.zeros_like(targets)
-        for _ in range(_SWEEPS):
-            for k, row in enumerate(gram):
-                codes[k] = np.maximum(codes[k] + (targets[k] - row @ codes) / row[k], 0)
-        return activations.new_tensor(codes.T)
+        """Solve all positions' non-negative least squares at once, by ADMM."""
+        directions, identity = self.directions.astype(float), np.eye(len(self.directions))
+        duals = directions + directions @ self.emphasis.T @ self.emphasis
+        gram = duals @ directions.T + _RIDGE * identity
+        lowest, highest = np.linalg.eigvalsh(gram)[[0, -1]]
+        penalty = np.sqrt(lowest * highest)
+        inverse = np.linalg.inv(gram + penalty * identity)
+        start = activations.detach().cpu().float() @ torch.tensor(duals.T @ inverse).float()
+        step, state = torch.tensor(penalty * inverse).float(), torch.zeros_like(start)
+        for _ in range(_STEPS):  # the state is the codes plus their multipliers
+            state = torch.addmm(start, state.abs(), step) + state.clamp_max(0)
+        return state.clamp_min(0).to(activations)
 
     def decode(self, codes: Tensor) -> Tensor:
         return codes @ codes.new_tensor(self.directions)

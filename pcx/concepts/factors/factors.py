@@ -34,15 +34,16 @@ _SAMPLES_FOR_THE_LAYER = 4
 _WORDS_IN_A_NAME = 3
 
 
-class FactorTable(pd.DataFrame):
-    """A DataFrame that is shown with a sentence on top."""
+class ReadableTable(pd.DataFrame):
+    """A DataFrame that is shown with all its text, and with any `sentence` of its `attrs`."""
 
     def __repr__(self) -> str:
-        return f"{self.attrs['sentence']}\n{pd.DataFrame(self).round(3)}"
+        table = self.round(3).to_string(index=False)
+        return "\n".join(filter(None, [self.attrs.get("sentence"), table]))
 
     def _repr_html_(self) -> str:
-        table = pd.DataFrame(self).round(3)._repr_html_()
-        return f"<p>{html.escape(self.attrs['sentence'])}</p>{table}"
+        sentence = html.escape(self.attrs.get("sentence", ""))
+        return f"<p>{sentence}</p>{self.round(3).to_html(index=False)}"
 
 
 class Typical(NamedTuple):
@@ -128,12 +129,12 @@ class Factors:
             raise DataError(f"{name!r} has the factors 0 to {count - 1}, not {factor!r}.")
         return int(factor)
 
-    def table(self, label: int | str) -> FactorTable:
+    def table(self, label: int | str) -> ReadableTable:
         """The table of `PCX.factors`."""
         members = self.members(label)
         factors, names = self.of(members.label), self.names(members.label)
         shares, context = factors.of_class(members), factors.context_shares
-        table = FactorTable(
+        table = ReadableTable(
             {
                 "factor": range(len(factors)),
                 "share": shares[:-1],
@@ -174,7 +175,7 @@ class Factors:
         members = self.members(label)
         numbers = np.arange(len(members.shares))
         names, marks = self.fit.notes.of_samples(np.full(len(numbers), members.label), numbers)
-        return pd.DataFrame(
+        return ReadableTable(
             {
                 "prototype": numbers,
                 "share": members.shares,
@@ -190,11 +191,8 @@ class Factors:
 
     def examples(self, label: int, factors: list[int], count: int) -> dict[int, list[Picture]]:
         """The samples that show each factor most clearly, cut down to it."""
-        found, rows = self.of(label), self.rows(label)
-        strengths, best = found.strengths(), {}
-        for k in factors:
-            order = np.argsort(-strengths[:, k], kind="stable")[:count]
-            best[k] = order[strengths[order, k] > 0]
+        found, rows, members = self.of(label), self.rows(label), self.members(label)
+        best = {k: found.best_examples(k, count, members) for k in factors}
         needed = np.unique([place for places in best.values() for place in places]).astype(int)
         pictures = dict(zip(needed, self.training.pictures(rows[needed]), strict=True))
         return {
@@ -255,7 +253,7 @@ class Factors:
             assert isinstance(passage, Passage)
             for vote, values in zip(votes, presence, strict=True):
                 word, strength = passage.with_heatmap(passage.padded(values)).strongest_word()
-                if strength > 0:
+                if strength > 0 and any(map(str.isalnum, word)):
                     vote[word.lower()] += strength**4
         return [", ".join(wording.leading(vote, _WORDS_IN_A_NAME)) for vote in votes]
 

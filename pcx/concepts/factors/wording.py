@@ -41,10 +41,15 @@ class FactorName:
 
 def merged(names: Sequence[FactorName]) -> tuple[list[FactorName], np.ndarray]:
     """Join factors that are called alike. Shares times the matrix are those of the joint ones."""
-    keys = [(str(name), name.is_context) for name in names]
+    keys = [(name.name.casefold() or name.factor, name.is_context) for name in names]
     distinct = list(dict.fromkeys(keys))
     matrix = np.array([[key == each for each in distinct] for key in keys], float)
-    return [names[keys.index(key)] for key in distinct], matrix
+    groups = ([names[k] for k in np.flatnonzero(column)] for column in matrix.T)
+    return [min(group, key=lambda name: name.is_guess) for group in groups], matrix
+
+
+def percent(share: float) -> str:
+    return f"{share:z.0%}"
 
 
 def with_share(name: FactorName, share: float) -> str:
@@ -90,7 +95,7 @@ def _differences(names: Sequence[str], inside: np.ndarray, outside: np.ndarray) 
     order, parts = np.argsort(-np.abs(difference), kind="stable"), []
     for word, sign in (("more", 1), ("less", -1)):
         found = [
-            f"{names[k]} ({inside[:, k].mean():.0%} against {outside[:, k].mean():.0%})"
+            f"{names[k]} ({percent(inside[:, k].mean())} against {percent(outside[:, k].mean())})"
             for k in order
             if is_clear[k] and sign * difference[k] > 0
         ]

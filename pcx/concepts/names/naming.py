@@ -15,7 +15,7 @@ from pcx.concepts.names.choice import ClassWord, name_factors, name_group, plain
 from pcx.concepts.names.encoders import DEFAULT_ENCODER, Encoder, load_encoder
 from pcx.concepts.names.patches import view_of
 from pcx.concepts.names.vocabulary import Vocabulary, as_words, embed_words
-from pcx.data.images import read_image
+from pcx.data.images import SUFFIXES, read_image
 from pcx.errors import DataError, ModelError
 from pcx.run.members import group_key
 from pcx.support.progress import progress_bar
@@ -89,6 +89,8 @@ class Names:
             isinstance(query, Path | Image.Image) or (isinstance(query, str) and query.strip())
         ):
             raise DataError(f"Search for words, a PIL image or a Path, not for {query!r:.60}.")
+        if isinstance(query, str) and Path(query).suffix.lower() in SUFFIXES:
+            query = Path(query)
         labels, kept = list(self._fit.prototypes.mixtures_), self._fit.factors
         asked = given or self._fit.naming.get("encoder", DEFAULT_ENCODER)
         if not self.are_from(asked):
@@ -125,8 +127,8 @@ class Names:
         inputs = training.source.example()
         if not (training.can_draw(inputs) and getattr(training.picture(inputs), "ndim", 0) == 3):
             raise DataError(
-                "A machine's names need images. Factors of text are called by their words, and "
-                "you can name any with name_factor."
+                "An encoder can only name the factors of images. Give your own names with "
+                "name_factor."
             )
 
     def _encoder(self, given: str | Encoder) -> Encoder:
