@@ -7,12 +7,15 @@ from pcx.data.tokens import Passage
 
 _CROP_ABOVE = 0.15  # of the heatmap's peak
 _FADE_BELOW = 0.35  # likewise
-_FADED = 0.35  # the brightness that is left where the concept is absent
+_FADED = 0.35  # the contrast that is left where the concept is absent
 _SMALLEST = 0.3  # of the image's side, so that some context remains
 
 
-def crop_to_concept(picture: Picture, heatmap: np.ndarray) -> Picture:
-    """Crop a square around the heatmap's mass and darken the rest. A signal is only cut."""
+def crop_to_concept(picture: Picture, heatmap: np.ndarray, veil: float = 0.0) -> Picture:
+    """Crop a square around the heatmap's mass, and fade the rest to the grey level `veil`.
+
+    A signal is only cut.
+    """
     if isinstance(picture, Passage):
         return picture.with_heatmap(heatmap)
     strength = smooth(np.maximum(heatmap, 0), 1 / 32)
@@ -28,4 +31,4 @@ def crop_to_concept(picture: Picture, heatmap: np.ndarray) -> Picture:
     if picture.ndim == 2:
         return picture[:, window[0]]
     brightness = np.interp(strength, [_CROP_ABOVE, _FADE_BELOW], [_FADED, 1])
-    return (picture * brightness[..., None].astype(np.float32))[tuple(window)]
+    return (veil + (picture - veil) * brightness[..., None].astype(np.float32))[tuple(window)]

@@ -262,7 +262,8 @@ def cropped(picture: Picture, presence: np.ndarray) -> Picture:
     """Cut a picture down to where a factor shows most clearly."""
     if presence.ndim == 0:
         return picture
-    return crop_to_concept(picture, _laid_over(picture, presence.astype(np.float32) ** 4))
+    heatmap = _laid_over(picture, presence.astype(np.float32) ** 4)
+    return crop_to_concept(picture, heatmap, veil=0.6)  # dark and bright parts both stand out
 
 
 def _laid_over(picture: Picture, kept: np.ndarray) -> np.ndarray:
