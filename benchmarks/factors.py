@@ -55,9 +55,9 @@ def clarity(judge, pictures, maps):
             torch.tensor(cropped(pictures[i], maps[i, k].numpy())).permute(2, 0, 1) for i in best
         ]
         x = torch.cat([functional.interpolate(c[None], 224, mode="bicubic") for c in crops])
-        with torch.inference_mode(), torch.autocast("cpu"):
+        with torch.inference_mode():
             embedded = functional.normalize(
-                judge.visual((x.float() - judge.mean) / judge.std).float()
+                judge.visual(((x - judge.mean) / judge.std).to(judge.dtype)).float()
             )
         cosines.append(float((embedded.sum(0).square().sum() - CROPS) / (CROPS * (CROPS - 1))))
     return np.mean(cosines)

@@ -57,20 +57,22 @@ class _HubEncoder:
     """The last attention sees each patch alone, which gives an embedding for it (MaskCLIP)."""
 
     def __init__(self, model: nn.Module, side: int, mean: Any, std: Any, device: Any) -> None:
-        self.model, self.side, self.device = model.eval().to(device), side, device
+        self.side, self.device, self.dtype = side, device, _fastest_precision(device)
+        self.model = model.eval().to(device, self.dtype)
         self.mean, self.std = (torch.tensor(values).view(3, 1, 1) for values in (mean, std))
 
     def embed_patches(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
         images = (torch.tensor(picture).float().permute(2, 0, 1)[None] for picture in pictures)
         size = self.side, self.side
         scaled = [functional.interpolate(x, size, mode="bicubic", antialias=True) for x in images]
-        with torch.inference_mode(), _half_precision(self.device):
-            patches = self._patches(((torch.cat(scaled) - self.mean) / self.std).to(self.device))
+        pixels = (torch.cat(scaled) - self.mean) / self.std
+        with torch.inference_mode():
+            patches = self._patches(pixels.to(self.device, self.dtype))
         side = round(patches.shape[1] ** 0.5)
         return patches.unflatten(1, (side, side)).float().cpu().numpy()
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
-        with torch.inference_mode(), _half_precision(self.device):
+        with torch.inference_mode():
             return self._texts(list(texts)).float().cpu().numpy()
 
     def _patches(self, pixels: Tensor) -> Tensor:
@@ -149,11 +151,11 @@ class _Transformers(_HubEncoder):
         return pooled if self.is_siglip else self.towers.text_projection(pooled)
 
 
-def _half_precision(device: Any) -> torch.autocast:
+def _fastest_precision(device: Any) -> torch.dtype:
     """Names need few digits. A processor without bfloat16 would only be slowed down by it."""
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     is_fast = torch.device(device).type == "cpu" and bool(capabilities.get("avx512_bf16"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=is_fast)
+    return torch.bfloat16 if is_fast else torch.float32
 
 
 def load_encoder(name: str, device: Any) -> Encoder:
