@@ -1,7 +1,6 @@
 """One prediction beside a prototype."""
 
 import html
-import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -117,11 +116,6 @@ class Explanation:
     def _comparison(self) -> FactorComparison | None:
         factors = self._explorer.factors
         if not factors.are_at_hand(self.label):
-            return None
-        try:
-            factors.of(self.label)
-        except DataError as error:  # such as a training folder that has moved
-            warnings.warn(f"This is explained by single concepts. {error}", stacklevel=4)
             return None
         return compare(factors, self._inputs, self._members, self.prototype)
 

@@ -184,6 +184,18 @@ def test_a_run_without_samples_still_explains_and_says_what_factors_need(run, mo
         stored.factors(0)
 
 
+def test_a_model_without_a_rule_for_epsilon_is_still_shown():
+    class Wavy(nn.Module):
+        def forward(self, x):
+            return torch.special.i0(x)
+
+    model, x, _, _ = scenes()
+    model.insert(2, Wavy())
+    run = pcx.PCX(model, "1", composite="mean_activation").fit(x)
+    with pytest.warns(UserWarning, match="without factors"):
+        assert "concept" in repr(run.explain(x[0]))
+
+
 def test_a_run_is_saved_even_if_its_model_has_changed(tmp_path):
     model, x, y, _ = scenes()
     run = pcx.PCX(model).fit(x, y)

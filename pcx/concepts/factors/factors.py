@@ -1,6 +1,7 @@
 """The factors of a fitted run: fitted when first asked for, and then kept in it."""
 
 import html
+import math
 import warnings
 from collections import defaultdict
 from dataclasses import replace
@@ -15,13 +16,14 @@ from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.factors import wording
 from pcx.concepts.factors.fitting import basis_of, fit_factors
 from pcx.concepts.factors.grid import input_positions, resized
-from pcx.concepts.factors.reading import Reader, choose_reader
+from pcx.concepts.factors.layer import choose_reader
+from pcx.concepts.factors.reading import Reader
 from pcx.concepts.factors.wording import FactorName
 from pcx.concepts.training import TrainingSamples
 from pcx.data.batches import Inputs
 from pcx.data.display import Picture
 from pcx.data.tokens import Passage
-from pcx.errors import DataError
+from pcx.errors import DataError, UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.stored import can_explain
 from pcx.run.factors import ClassFactors
@@ -30,7 +32,7 @@ from pcx.run.members import Members, members_of
 from pcx.store.reader import RelevanceStore
 from pcx.support.progress import progress_bar
 
-_SAMPLES_FOR_THE_LAYER = 4
+_TRIAL_CLASSES, _TRIAL_SAMPLES = 3, 4  # on which the layer is chosen
 _WORDS_IN_A_NAME = 3
 
 
@@ -68,13 +70,26 @@ class Factors:
         self, model: ConceptModel, store: RelevanceStore, fit: Fit, training: TrainingSamples
     ) -> None:
         self.model, self.store, self.fit, self.training = model, store, fit, training
+        self._latest: Members | None = None
+        self._impossible: set[int] = set()
 
     def members(self, label: int | str) -> Members:
-        return members_of(self.store, self.fit, label)
+        """The latest are kept, since a page or a figure asks for them many times."""
+        members = self._latest
+        if members is None or members.label != self.store.classes.label(label):
+            members = self._latest = members_of(self.store, self.fit, label)
+        return members
 
     def are_at_hand(self, label: int) -> bool:
-        """Whether a class has factors, or they can be fitted."""
-        return label in self.fit.factors or (self.training.are_at_hand and can_explain(self.model))
+        """Whether a class has factors, once any that can be fitted have been."""
+        if label not in self.fit.factors and label not in self._impossible:
+            try:
+                if self.training.are_at_hand and can_explain(self.model):
+                    self.of(label)
+            except (DataError, UnsupportedOperationError) as error:
+                self._impossible.add(label)
+                warnings.warn(f"Going on without factors. {error}", stacklevel=1)
+        return label in self.fit.factors
 
     def of(self, label: int) -> ClassFactors:
         if label not in self.fit.factors:
@@ -106,9 +121,11 @@ class Factors:
     @cached_property
     def _reader(self) -> Reader:
         """All classes share a layer, whichever is asked for first."""
-        members = self.members(min(self.fit.prototypes.mixtures_))
-        _, inputs = next(self.training.batches(members.rows, _SAMPLES_FOR_THE_LAYER))
-        return choose_reader(self.model, inputs, members.label)
+        labels, trials = list(self.fit.prototypes.mixtures_), []
+        for label in labels[:: math.ceil(len(labels) / _TRIAL_CLASSES)]:
+            _, inputs = next(self.training.batches(self.members(label).rows, _TRIAL_SAMPLES))
+            trials.append((inputs, label))
+        return choose_reader(self.model, trials)
 
     def names(self, label: int) -> list[FactorName]:
         """What each factor is called. A user's name wins."""

@@ -49,8 +49,10 @@ def fit_factors(
     layer = reader.find_layer(source.example())
     readings = _readings(reader, source.without_workers().restricted(indices), members, layer)
     if layer.basis is None:
-        dictionary = fit_dictionary(*_draw_positions(readings(), len(indices), members.name))
-        arrays = vars(dictionary)
+        positions = draw_positions(readings(), _POSITIONS // len(indices))
+        if positions is None:
+            raise DataError(f"No relevance for {members.name!r} reaches {layer.name!r}.")
+        arrays = vars(fit_dictionary(*positions))
     else:
         sizes = np.abs(store.vectors(layer.name, members.rows)[:, :-1].mean(0))
         arrays = {"concepts": np.argsort(-sizes, kind="stable")[:MAX_FACTORS]}
@@ -96,10 +98,8 @@ def _readings(
     return lambda: kept
 
 
-def _draw_positions(
-    readings: Iterable[Reading], samples: int, name: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draw equally many positions from each sample, most of them by their relevance."""
+def draw_positions(readings: Iterable[Reading], each: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Draw activations and gradients at `each` positions of a sample, most by their relevance."""
     generator, drawn = torch.Generator().manual_seed(0), []
     for reading in readings:
         skipped = reading.grid.skipped if reading.grid else 0
@@ -109,12 +109,12 @@ def _draw_positions(
             if relevance.any():
                 evenly = (1 - _BY_RELEVANCE) / len(relevance)
                 chances = _BY_RELEVANCE * relevance / relevance.sum() + evenly
-                count = min(_POSITIONS // samples, 4 * len(chances))
+                count = min(max(1, each), 4 * len(chances))
                 drawn.append(
                     pair[..., torch.multinomial(chances, count, True, generator=generator)]
                 )
     if not drawn:
-        raise DataError(f"No relevance for {name!r} reaches this layer. Choose another one.")
+        return None
     activations, gradients = torch.cat(drawn, 2).transpose(1, 2).contiguous().numpy()
     return activations, gradients
 
