@@ -5,7 +5,6 @@ import copy
 import io
 import tempfile
 
-import matplotlib.pyplot as plt
 import torch
 from common import arguments, cached, forward_pass, peer_epsilon, photos, seconds, torchvision_model
 from crp.attribution import CondAttribution
@@ -42,17 +41,10 @@ def reference_index(model, x):
     print(f"Reference index: {time['pcx']:.1f} s, {time['peer'] / time['pcx']:.1f}x zennit-crp")
 
 
-def explanation(options, x):
+def report(options):
     name = "timm/resnet18.tv_in1k"
     run = pcx.PCX(pcx.load_model(name), store=cached(options, name, "train"), progress=False)
-    run.fit(options.data / "imagenette/train")
-
-    def draw():
-        run.explain(x).plot().canvas.draw()
-        plt.close()
-
-    first, later = (seconds({"": draw}, rounds)[""] for rounds in (1, 3))
-    print(f"explain(x).plot(), drawn: {first:.1f} s at first, {later:.1f} s with cached crops")
+    run.fit(options.data / "imagenette/train").concepts.factors.fit_all()
     with tempfile.TemporaryDirectory() as folder:
         print(f"report: {seconds({'': lambda: run.report(folder)}, 1)['']:.0f} s")
 
@@ -62,4 +54,4 @@ if __name__ == "__main__":
     model, x = torchvision_model("resnet18"), photos(options.data / "imagenette/train", 192)
     heatmaps(model, x[:1])
     reference_index(model, x)
-    explanation(options, x[0])
+    report(options)

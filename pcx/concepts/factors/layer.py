@@ -55,7 +55,8 @@ def _has_positions(layer: Layer) -> bool:
 def _best_block(model: ConceptModel, trials: Sequence[tuple[Inputs, int]], top: Layer) -> Layer:
     """Below a class token, find the late block at which trial factors leave out the least."""
     engine = engine_of(model, trials[0][0])
-    blocks, losses = [top, *_late_blocks(engine.layers, top)], []
+    blocks = [top, *_late_blocks(engine.layers, top)]
+    losses: list[np.ndarray] = []
     for inputs, label in trials:
         read = read_layers(model, inputs, label, blocks)
         collector = read[0][1].norm(dim=1).argmax(1, keepdim=True)

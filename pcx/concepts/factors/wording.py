@@ -44,7 +44,7 @@ def merged(names: Sequence[FactorName]) -> tuple[list[FactorName], np.ndarray]:
     keys = [(name.name.casefold() or name.factor, name.is_context) for name in names]
     distinct = list(dict.fromkeys(keys))
     matrix = np.array([[key == each for each in distinct] for key in keys], float)
-    groups = ([names[k] for k in np.flatnonzero(column)] for column in matrix.T)
+    groups = ([names[k] for k in np.flatnonzero(column).tolist()] for column in matrix.T)
     return [min(group, key=lambda name: name.is_guess) for group in groups], matrix
 
 

@@ -96,6 +96,7 @@ def name_factors(
             choices = [parts, *(each & (scores >= _FAR_WORSE * best) for each in wholes)]
         chosen = next((each & sure for each in choices if (each & sure).any()), None)
         found.append("" if chosen is None else names[np.where(chosen, scores, -np.inf).argmax()])
+    is_context &= np.array(list(map(bool, found))) | (context_shares > 0.5)  # a guess is too little
     return found, is_context.tolist()
 
 
