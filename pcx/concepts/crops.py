@@ -11,8 +11,10 @@ _FADED = 0.35  # the contrast that is left where the concept is absent
 _SMALLEST = 0.3  # of the image's side, so that some context remains
 
 
-def crop_to_concept(picture: Picture, heatmap: np.ndarray, veil: float = 0.0) -> Picture:
-    """Crop a square around the heatmap's mass, and fade the rest to the grey level `veil`.
+def crop_to_concept(
+    picture: Picture, heatmap: np.ndarray, veil: float | np.ndarray = 0.0
+) -> Picture:
+    """Crop a square around the heatmap's mass, and fade the rest to the grey or colour `veil`.
 
     A signal is only cut.
     """

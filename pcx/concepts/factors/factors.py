@@ -34,6 +34,8 @@ from pcx.support.progress import progress_bar
 
 _TRIAL_CLASSES, _TRIAL_SAMPLES = 3, 4  # on which the layer is chosen
 _WORDS_IN_A_NAME = 3
+# Dark and bright parts both stand out from these. In a grey image, grey would look like content.
+_GREY_VEIL, _BLUE_VEIL = 0.6, np.array([0.45, 0.65, 0.95])
 
 
 class ReadableTable(pd.DataFrame):
@@ -280,7 +282,8 @@ def cropped(picture: Picture, presence: np.ndarray) -> Picture:
     if presence.ndim == 0:
         return picture
     heatmap = _laid_over(picture, presence.astype(np.float32) ** 4)
-    return crop_to_concept(picture, heatmap, veil=0.6)  # dark and bright parts both stand out
+    is_grey = isinstance(picture, np.ndarray) and (picture == picture[..., :1]).all()
+    return crop_to_concept(picture, heatmap, _BLUE_VEIL if is_grey else _GREY_VEIL)
 
 
 def _laid_over(picture: Picture, kept: np.ndarray) -> np.ndarray:
