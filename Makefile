@@ -13,7 +13,7 @@ demo: .venv/.installed
 	$(BIN)/pcx demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 2 -q $(CORE_TESTS)

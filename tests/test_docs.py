@@ -91,7 +91,9 @@ def test_samples_run(page, prepared, tmp_path, monkeypatch):
     folder, known = prepared
 
     def from_hub(name, *_):
-        return sentiment_model() if "bert" in name else copy.deepcopy(known["model"])
+        model = sentiment_model() if "bert" in name else copy.deepcopy(known["model"])
+        model.hub_name = name
+        return model
 
     monkeypatch.setattr(loading, "_from_hub", from_hub)
     monkeypatch.setattr(naming, "load_encoder", lambda *_: ColourEncoder())
