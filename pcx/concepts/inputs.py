@@ -31,12 +31,12 @@ def one_input(explorer: Explorer, x: Any) -> Inputs:
                 "sample, pass it or its row of the result: run.explain(result[3])."
             )
         return explorer.training.inputs(rows[:1])
-    if isinstance(x, str | Path) and store.files is not None:
+    if isinstance(x, str | Path) and store.files is not None and not Path(x).exists():
         name = Path(x).as_posix()
         rows = np.flatnonzero(store.files == name)
         if not rows.size:
             rows = np.flatnonzero([file.endswith(f"/{name}") for file in store.files])
-        if rows.size and not Path(x).exists():
+        if rows.size:
             if len(files := np.unique(store.files[rows])) > 1:
                 raise DataError(f"{x} may be {files[0]} or {files[1]}. Give it with its folder.")
             return explorer.training.inputs(rows[:1])

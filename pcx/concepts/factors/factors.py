@@ -252,9 +252,10 @@ class Factors:
 
     def maps(self, inputs: Inputs, label: int) -> np.ndarray:
         """Each factor's map. Where the layer has no places, relevance is traced to the input."""
-        use, factors = self.on_input(inputs, label), self.of(label)
-        if use.maps is not None:
-            return use.maps
+        factors = self.of(label)
+        maps = self.on_input(inputs, label).maps if factors.has_grid else None
+        if maps is not None:
+            return maps
         extractor = self.model.extractor(inputs)
         with self.model.propagation(inputs, [factors.layer]) as propagation:
             found = propagation.layers[factors.layer]
