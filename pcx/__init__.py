@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pcx.errors import (
+    CorrectionError,
     DataError,
     MismatchError,
     ModelError,
@@ -46,6 +47,7 @@ __all__ = [
     "ClassPrototypes",
     "ConceptBasis",
     "ConceptModel",
+    "CorrectionError",
     "DataError",
     "Directions",
     "Drift",

@@ -17,6 +17,10 @@ class DataError(PCXError):
     """The inputs or their labels cannot be used."""
 
 
+class CorrectionError(PCXError):
+    """No method removes the artifact at no cost in accuracy, or that cannot be checked."""
+
+
 class StoreError(PCXError):
     """A file cannot be read or written."""
 

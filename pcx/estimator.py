@@ -11,9 +11,13 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, Tags
+from torch import nn
 from zennit.core import Composite
 
-from pcx.audit.findings import MIN_SCORE, Audit, audit
+from pcx import revise
+from pcx.artifacts.inspection import Inspection
+from pcx.audit.auditor import FALSE_DISCOVERY_RATE, Auditor
+from pcx.audit.findings import Audit
 from pcx.audit.samples import sample_table
 from pcx.concepts.explain import Explanation, explain
 from pcx.concepts.explorer import Explorer
@@ -29,7 +33,7 @@ from pcx.extraction.update import classes_after_growth
 from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import is_hub_name
 from pcx.model.origin import REFIT
-from pcx.model.stored import held_out_rows, model_of_store, rows_of
+from pcx.model.stored import can_explain, held_out_rows, model_of_store, rows_of
 from pcx.model.tasks import Task
 from pcx.prototypes.class_prototypes import ClassPrototypes, NotFittedError
 from pcx.prototypes.matching import POWER
@@ -543,21 +547,71 @@ class PCX(BaseEstimator):
         """
         return self.concepts.heatmaps(one_input(self.concepts, x), concepts, label)
 
-    def audit(self, min_score: float = MIN_SCORE) -> Audit:
-        """Look for shortcuts, bad labels, clusters of outliers and shared strategies.
+    def audit(
+        self,
+        min_score: float = 0.0,
+        *,
+        test: Any = None,
+        false_discovery_rate: float = FALSE_DISCOVERY_RATE,
+    ) -> Audit:
+        """Look for shortcuts, wrong labels, duplicates, foreign groups and weak slices.
+
+        The search for artifacts needs the model and the training samples. It is made once, and
+        `save` keeps it.
 
         Parameters
         ----------
-        min_score : float, default 3
-            The lowest score of a finding, roughly in standard deviations.
+        min_score : float, default 0
+            Leave out findings that can harm less than this percentage of the samples.
+        test : anything that `predict` takes, optional
+            A test set, to find the training samples that have a copy in it.
+        false_discovery_rate : float, default 0.05
+            The share of each kind's findings that may be due to chance.
 
         Returns
         -------
         Audit
-            The findings, the gravest first.
+            The findings, the most harmful first, and what was checked.
         """
-        progress = self.concept_model_.progress
-        return audit(self.store_, self.fit_, min_score, progress)
+        model, training = self.concept_model_, self.concepts.training
+        auditor = Auditor(self.store_, self.fit_, false_discovery_rate, model.progress)
+        if test is not None:
+            auditor.test = held_out_rows(model, test, keep_outputs=False)[0]
+        has_context = bool(self.fit_.naming)
+        if (self.fit_.search is None or has_context) and training.are_at_hand and can_explain(model):
+            inspection = Inspection(model, self.store_, self.fit_, lambda: training.source)
+            if (reason := inspection.search()) is not None:
+                auditor.why_no_search = reason
+            elif has_context:
+                auditor.context = inspection.context()
+        return auditor.run(min_score)
+
+    def correct(self, finding: Any = None, *, artifact: Any = None, **options: Any) -> nn.Module:
+        """Make a copy of the model that ignores an artifact, and check that it does.
+
+        Parameters
+        ----------
+        finding : row of `audit().findings`, or list of int, optional
+            The training samples with the artifact. By default those of the prototypes that are
+            marked "spurious".
+        artifact : callable, optional
+            Takes a batch of inputs, and returns it with the artifact added.
+        **options
+            Further parameters of `pcx.revise.correct`, such as `layer` and `validation`.
+
+        Returns
+        -------
+        nn.Module
+            The corrected model. Its attribute `correction` says what the check has found.
+
+        Raises
+        ------
+        CorrectionError
+            If no method removes the artifact and keeps the accuracy.
+        """
+        samples = self if finding is None and artifact is None else finding
+        layer, source = options.pop("layer", None), self.concepts.training.source
+        return revise.correct(self, layer, source, samples, artifact=artifact, **options)
 
     def report(self, path: str | Path = "report.html") -> Path:
         """Write an HTML report that opens from disk.

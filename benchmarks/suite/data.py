@@ -112,6 +112,16 @@ def birds(root, side):
 
 
 @cache
+def bird_groups(root, side):
+    """Four classes of five unrelated species each, so that every class has several true kinds."""
+    transform = pcx.Preprocessing(side)
+    (x, y), (new_x, new_y) = (
+        stacked(open_split(root / "cub20", part, transform)) for part in ("train", "test")
+    )
+    return with_classes((x, y % 4), (new_x, new_y % 4), [0, 1, 2, 3], new_x[:0])
+
+
+@cache
 def _cifar_images(root):
     transform = pcx.Preprocessing(32)
     with zipfile.ZipFile(root / "cifar10n.zip") as archive:

@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pcx.audit import faults
-from pcx.audit.findings import Audit, rows_of_finding
+from pcx.audit.findings import SHARED, Audit, rows_of_finding
 from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
@@ -14,12 +13,12 @@ def sample_table(
 ) -> pd.DataFrame:
     names = np.array(store.classes.names, object)
     p_values = fit.training_p_values()
-    finding, suggested = np.full((2, len(store)), "", object)
+    finding = np.full(len(store), "", object)
     for row in audit.findings[::-1].itertuples():  # the gravest finding has the last word
-        if row.kind != faults.SHARED:
-            rows = rows_of_finding(store, row)
-            finding[rows] = row.kind
-            suggested[rows] = names[row.other_label] if row.kind == faults.MISLABELLED else ""
+        if row.kind != SHARED:
+            finding[rows_of_finding(store, row)] = row.kind
+    judged = audit.samples
+    suggested = names[judged["suggested"].fillna(0).to_numpy(int)]
     prototype_names, marks = fit.notes.of_samples(store.predictions, fit.prototype)
     return pd.DataFrame(
         {
@@ -34,6 +33,9 @@ def sample_table(
             "p_value": p_values,
             "is_outlier": p_values <= false_alarm_rate,
             "finding": finding,
-            "suggested": suggested,
+            "p_label_error": judged["p_label_error"],
+            "is_label_error": judged["is_label_error"],
+            "suggested": np.where(judged["is_label_error"], suggested, ""),
+            "duplicate_of": judged["duplicate_of"],
         }
     )

@@ -90,7 +90,7 @@ class Depths:
                 values = trace.logits.new_zeros(samples, width)
             values = values.detach().float()[:, :_MOST_VALUES]
             tamed = values.sign() * values.abs().sqrt()  # a few large values must not decide all
-            found[name] = tamed if width <= _WIDTH else _projected(tamed, _WIDTH)
+            found[name] = tamed if width <= _WIDTH else projected(tamed, _WIDTH)
         return found
 
     def _last_width(self) -> int:
@@ -176,12 +176,13 @@ def _projected_input(x: Tensor) -> Tensor:
     """Fewer values than the input has, so that a store does not hold the samples themselves."""
     flat = x.detach().float().reshape(len(x), -1)[:, :_MOST_VALUES].nan_to_num(0.0, 0.0, 0.0)
     width = min(_INPUT_WIDTH, max(1, 3 * flat.shape[1] // 4))
-    return functional.pad(_projected(flat, width), (0, _INPUT_WIDTH - width))
+    return functional.pad(projected(flat, width), (0, _INPUT_WIDTH - width))
 
 
-def _projected(values: Tensor, width: int) -> Tensor:
+def projected(values: Tensor, width: int) -> Tensor:
     """A random projection, which keeps distances nearly as they are."""
-    return values @ _random_signs(values.device)[: values.shape[1], :width] / math.sqrt(width)
+    values = values[..., :_MOST_VALUES]
+    return values @ _random_signs(values.device)[: values.shape[-1], :width] / math.sqrt(width)
 
 
 @cache

@@ -15,6 +15,7 @@ from pcx.errors import DataError
 from pcx.model.certainty import certainty_of_logits, certainty_of_scores
 from pcx.model.depths import Depths, input_statistics, takes_tokens
 from pcx.model.invalid import require_finite
+from pcx.model.sketch import sketch
 from pcx.model.targets import backward_passes, checked_targets
 from pcx.model.tasks import Classification, Targets, Task
 from pcx.relevance.engine import Engine
@@ -150,7 +151,10 @@ class Extractor:
         are_tokens = takes_tokens(self.engine)
         statistics = input_statistics(batch.inputs, are_tokens).to(self.engine.device)
         columns = {depth_column(name): values for name, values in depths.items()}
-        return columns | {"samples/statistics": statistics}
+        return columns | {
+            "samples/statistics": statistics,
+            "samples/sketch": sketch(self.engine, batch.inputs),
+        }
 
     def _certainty(self, logits: Tensor, found: Targets) -> dict[str, Tensor]:
         of_classes = logits[:, self.classes.output_array]

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pcx.audit.faults import SHORTCUT
-from pcx.audit.findings import rows_of_finding
+from pcx.audit.findings import SHORTCUT, rows_of_finding
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.wording import HOW_TO_NAME, MACHINE_NAMES, main_factors
 from pcx.concepts.figures import Figures

@@ -20,6 +20,7 @@ from pcx.prototypes.error_model import ErrorModel
 from pcx.prototypes.matching import Match
 from pcx.prototypes.scores.combined import CombinedScore
 from pcx.prototypes.scores.relevance import training_set
+from pcx.run.artifacts import Search
 from pcx.run.factors import KeptFactors
 from pcx.run.held_out import Reference, errors_of
 from pcx.run.notes import Notes
@@ -61,6 +62,7 @@ class Fit:
     notes: Notes = field(default_factory=Notes)
     factors: KeptFactors = field(default_factory=KeptFactors)
     naming: dict[str, Any] = field(default_factory=dict)  # see `pcx.concepts.names.naming`
+    search: Search | None = None  # for artifacts, once it has been made
     seen: dict[Path, Any] = field(default_factory=dict)  # by file; see `pcx.run.saving`
 
     @classmethod
@@ -233,6 +235,8 @@ class Fit:
                 "outlier_score": self.outlier_score,
             },
         }
+        if self.search is not None:
+            state["search"] = self.search.state()
         if self.score is not None:
             state["score"] = self.score.state()
         if self.reference.tests is not self.training_tests:
@@ -272,6 +276,8 @@ class Fit:
             factors=KeptFactors(state["factors"]),
             naming=state.get("naming", {}),
         )
+        if "search" in state:
+            fit.search = Search.from_state(state["search"])
         if "score" in state:
             fit.score = ChosenScore.from_state(state["score"], score, store.rows(layers))
         if "error_calibration" in state:

@@ -56,7 +56,8 @@ _are_predictions = _with_columns(
 )
 _are_audited_samples = _with_columns(
     always="index p_value finding suggested",
-    perhaps="file label class_name predicted prototype prototype_name mark is_outlier",
+    perhaps="file label class_name predicted prototype prototype_name mark is_outlier "
+    "p_label_error is_label_error duplicate_of",
 )
 _are_prototype_scores = _with_columns(
     always="composite layer sparseness",

@@ -15,7 +15,7 @@ from torch import nn
 import pcx
 from pcx.concepts.factors import fitting
 from pcx.concepts.factors.dictionary import Dictionary
-from pcx.concepts.factors.grid import Grid, grid_of
+from pcx.model.grid import Grid, grid_of
 from pcx.errors import DataError, MismatchError
 from tests.stand_ins import scenes
 

@@ -15,7 +15,7 @@ from torch import nn
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.factors import wording
 from pcx.concepts.factors.fitting import basis_of, fit_factors
-from pcx.concepts.factors.grid import input_positions, resized
+from pcx.model.grid import input_positions, resized
 from pcx.concepts.factors.layer import choose_reader
 from pcx.concepts.factors.reading import Reader
 from pcx.concepts.factors.wording import FactorName

@@ -14,7 +14,7 @@ from pcx.concepts.factors.dictionary import (
     Selection,
     fit_dictionary,
 )
-from pcx.concepts.factors.grid import resized
+from pcx.model.grid import resized
 from pcx.concepts.factors.reading import Reader, Reading
 from pcx.data.sources import Indexed
 from pcx.errors import DataError

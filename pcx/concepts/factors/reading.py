@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pcx.concepts.factors.dictionary import FactorBasis
-from pcx.concepts.factors.grid import Grid, grid_of, input_positions
+from pcx.model.grid import Grid, grid_of, input_positions
 from pcx.data.batches import Inputs
 from pcx.model.concept_model import ConceptModel
 from pcx.model.depths import real_tokens, takes_tokens

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcx.concepts.factors.grid import resized
+from pcx.model.grid import resized
 from pcx.concepts.names.choice import ClassWord, off_the_object
 from pcx.concepts.names.vocabulary import Vocabulary
 from pcx.run.factors import ClassFactors

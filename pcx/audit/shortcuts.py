@@ -1,0 +1,82 @@
+"""Artifacts as findings: those that the model relies on, and those that it ignores."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pcx.artifacts.patterns import SEEDS, Whitening, responses
+from pcx.artifacts.screening import FIDELITY_IF_UNTESTED, SMALLEST_CLASS, candidates, is_artifact
+from pcx.audit.features import depths_of, features, in_blocks
+from pcx.audit.findings import CONTEXT, SHORTCUT, UNUSED, Lead, rows_of_finding
+from pcx.data.rows import Rows
+from pcx.prototypes.matching import by_class
+from pcx.run.artifacts import Artifact, Search
+from pcx.store.reader import RelevanceStore
+
+_PER_CLASS, _REFERENCE = 500, 600
+# Each of these shows reliance alone. The shift does where wide margins leave no prediction to flip.
+_FLIPS, _SHIFT = 0.05, 0.3
+
+
+def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: float) -> Lead:
+    rows, name = rows_of_finding(store, artifact), store.classes.names[artifact.label]
+    others = np.sum(store.targets != artifact.label)
+    if np.isnan(artifact.flips):
+        predicate = (
+            "share a pattern that the rest lack, as an artifact would give them. Whether the "
+            "model relies on it is not tested."
+        )
+        return Lead(SHORTCUT, artifact.label, rows, predicate, p_value, len(rows))
+    is_used = artifact.p_effect <= rate and (artifact.flips >= _FLIPS or artifact.shift >= _SHIFT)
+    if artifact.flips >= _FLIPS or not is_used:
+        effect = f"Adding it turns {max(artifact.flips, 0):.0%} of other samples into {name}"
+    else:
+        effect = (
+            f"Adding it to other samples raises the logit of {name} by {artifact.shift:.1f} "
+            "standard deviations, which flips closer calls than those in the training data"
+        )
+    at_stake = max(artifact.flips, 0) * others if is_used else 0
+    if artifact.factor is not None:
+        kind, predicate = CONTEXT, f"clearly show {artifact.what}, which is context. {effect}."
+    elif is_used:
+        kind, predicate = SHORTCUT, f"have {artifact.what}. {effect}."
+        at_stake += len(rows)
+    else:
+        kind, predicate = UNUSED, f"have {artifact.what}. The model makes little use of it. {effect}."
+    return Lead(
+        kind, artifact.label, rows, predicate, p_value, at_stake, None, artifact.flips, artifact.factor
+    )
+
+
+def search_in_store(rows: Rows) -> Search:
+    """Search the pooled features, for a run that lacks its model or its samples."""
+    rng = np.random.default_rng(0)
+    depths = depths_of(rows)[:-1] or depths_of(rows)
+    reference = rows[np.sort(rng.permutation(len(rows))[: 2 * _REFERENCE])]
+    usual = {depth: features(reference, depth) for depth in depths}
+    found, searched = [], 0
+    for label, members in by_class(rows.label):
+        others = np.flatnonzero(reference.label != label)
+        if min(len(members), len(others)) >= SMALLEST_CLASS:
+            elsewhere = {depth: x[others] for depth, x in usual.items()}
+            found += _in_class(rows[members], label, elsewhere, rng)
+            searched += 1
+    return Search(found, searched * len(depths) * SEEDS, "in the stored, pooled features")
+
+
+def _in_class(
+    rows: Rows, label: int, elsewhere: dict[str, np.ndarray], rng: np.random.Generator
+) -> Iterator[Artifact]:
+    some = rng.permutation(len(rows))[:_PER_CLASS]
+    whitenings = {depth: Whitening.of(x) for depth, x in elsewhere.items()}
+    views = {
+        depth: (whiten(features(rows[some], depth)), whiten(elsewhere[depth]))
+        for depth, whiten in whitenings.items()
+    }
+    for depth, pattern in candidates(views):
+        if is_artifact(pattern.separation, FIDELITY_IF_UNTESTED):
+            parts = (whitenings[depth](features(rows[part], depth)) for part in in_blocks(rows))
+            scores = np.concatenate([responses(x, pattern.direction)[:, 0] for x in parts])
+            scores[some] = pattern.scores
+            members = np.argsort(-scores)[: np.sum(scores > pattern.threshold)]
+            yield Artifact(label, rows.index[members], "a pattern", pattern.p_class)

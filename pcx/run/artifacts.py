@@ -1,0 +1,40 @@
+"""What a run keeps of the search for artifacts, which needs the model and the samples."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    """Something that was added to some samples of a class, or a factor of its context."""
+
+    label: int
+    samples: np.ndarray  # data set indices, the clearest first
+    what: str
+    p_value: float  # of its being no more common in this class than in others
+    # What it does to samples of other classes; NaN if it could not be transplanted.
+    flips: float = np.nan
+    shift: float = np.nan
+    p_effect: float = np.nan
+    places: np.ndarray | None = None  # (the first samples, *positions); None if it is everywhere
+    factor: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """The artifacts that one search has found, out of so many `hypotheses`."""
+
+    artifacts: list[Artifact]
+    hypotheses: int
+    scope: str  # what was searched, in words
+
+    def state(self) -> dict[str, Any]:
+        found = {str(place): vars(each) for place, each in enumerate(self.artifacts)}
+        return vars(self) | {"artifacts": found}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        found = [Artifact(**state["artifacts"][key]) for key in sorted(state["artifacts"], key=int)]
+        return cls(found, state["hypotheses"], state["scope"])
