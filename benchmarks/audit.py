@@ -1,80 +1,133 @@
-"""Finding planted faults, beside the published recipe, SpRAy and "prediction differs from label".
+"""Foreign groups, duplicates and the audit's time. See also shortcuts.py and labels.py."""
 
-The audit's settings were fixed on other seeds. It is judged by its first finding for the
-class, whatever its score. The two clusterings are judged by their best cluster, picked with the
-truth in hand, which flatters them.
-"""
-
-import time
+import io
 
 import numpy as np
-import pandas as pd
 import torch
-from common import arguments
-from planted import Cases, head_only
+from common import arguments, forward_pass, seconds
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score
+from sklearn.preprocessing import normalize
+from strategies import backbone
+from suite import data, networks
+from torch.utils.data import DataLoader
 
 import pcx
-from pcx.audit.findings import MIN_SCORE
-from pcx.demo.fashion import MARK_SIZE
+from pcx import demo
+from pcx.data.images import image_folder
 
-KINDS = ["other_class", "unknown_class", "clean_imagenette", "similar_class", "clean_birds",
-         "learned_group", "memorised_group", "watermark", "clean_fashion"]  # fmt: skip
-
-
-def f1(found, planted):
-    return 2 * np.isin(found, planted).sum() / (len(found) + len(planted))
-
-
-def best_cluster(rows, clusters, planted):
-    return max(f1(rows[clusters == cluster], planted) for cluster in np.unique(clusters))
+FOREIGN = {  # the first two were used to choose the method
+    "Imagenette, ResNet-18": ("imagenette/train", "resnet18.tv_in1k", 224),
+    "Fashion-MNIST, ResNet-18": (None, "resnet18.tv_in1k", 64),
+    "Birds, ResNet-50": ("cub20/images", "resnet50.a1_in1k", 160),
+    "Birds, DINOv2": ("cub20/images", "dinov2", 126),
+}
 
 
-def judge(case):
-    layer = "0" if isinstance(case.model, torch.nn.Sequential) else None
-    run = pcx.PCX(case.model, layer, progress=False).fit(case.data)
-    store, findings = run.store_, run.audit(min_score=0).findings
-    if case.label is None:
-        return {"score": findings["score"].max(), "listed": (findings["score"] >= MIN_SCORE).sum()}
-    first = next(findings[findings["label"] == case.label].itertuples())
-    rows = np.flatnonzero(store.labels == case.label)
-    correct = rows[store.predictions[rows] == case.label]
-    published = pcx.PrototypeMixture(8, "full", 1e-6, 0).fit_predict(store.vectors(rows=correct))
-    result = {
-        "audit": f1(first.samples, case.planted),
-        "published": best_cluster(correct, published, case.planted),
-        "SpRAy": best_cluster(
-            rows, run.strategies.spray(case.label, n_clusters=8).clusters, case.planted
-        ),
-        "differs": f1(np.setdiff1d(rows, correct), case.planted),
-        "learned": (store.predictions[case.planted] == case.label).mean(),
-        "score": first.score,
-        "rank": first.Index + 1,
-        "listed": first.score >= MIN_SCORE,
+def features_of(options, name):
+    folder, network, side = FOREIGN[name]
+    path = options.cache / f"foreign {name}.npz"
+    if not path.exists():
+        if folder is None:
+            x, y = (part[:3000] for part in demo.load("train"))
+            x = torch.nn.functional.interpolate(x, side).expand(-1, 3, -1, -1)
+        else:
+            x, y = data.photos(options.data / folder, side)
+        np.savez(path, x=torch.cat(forward_pass(backbone(network), x)), y=y)
+    return np.load(path).values()
+
+
+def foreign(options):
+    """Each class in turn is left out, and 2 to 5 % of the class most like it come from it."""
+    for name in FOREIGN:
+        (x, y), results = features_of(options, name), []
+        means = normalize([x[y == label].mean(0) - x.mean(0) for label in range(y.max() + 1)])
+        for turn, source in enumerate(range(0, len(means), len(means) // 10)):
+            host = np.argsort(means @ means[source])[-2]
+            count = max(3, round((y == host).sum() * (0.02, 0.035, 0.05)[turn % 3]))
+            rows = np.r_[np.flatnonzero(y == source)[:count], np.flatnonzero(y != source)]
+            labels = np.unique(np.where(y[rows] == source, host, y[rows]), return_inverse=True)[1]
+            probe = LogisticRegression(C=0.1, max_iter=300).fit(x[rows], labels)
+            head = torch.nn.Linear(*probe.coef_.shape[::-1])
+            head.load_state_dict(
+                {"weight": torch.tensor(probe.coef_), "bias": torch.tensor(probe.intercept_)}
+            )
+            model = torch.nn.Sequential(torch.nn.Identity(), head)
+            run = pcx.PCX(model, "0", n_prototypes=1, progress=False).fit(x[rows], labels)
+            found = run.audit().findings.query("kind in ('outliers', 'mislabelled')")
+            f1 = [2 * (each < count).sum() / (len(each) + count) for each in found["samples"]]
+            results.append((max(f1, default=0), len(found)))
+        f1, listed = np.transpose(results)
+        print(
+            f"{name}: mean F1 {f1.mean():.2f}; 0.8 in {(f1 >= 0.8).sum()} of {len(f1)}; "
+            f"{listed.mean():.1f} groups listed"
+        )
+
+
+def copied(x, rng):
+    """An image of values from 0 to 1, shrunk to between 40 and 90 % and saved as a JPEG."""
+    image, side = Image.fromarray((x * 255).byte().permute(1, 2, 0).squeeze(2).numpy()), x.shape[-1]
+    small, file = max(24, int(side * rng.uniform(0.4, 0.9))), io.BytesIO()
+    image.resize((small, small)).save(file, "jpeg", quality=int(rng.integers(40, 90)))
+    pixels = np.atleast_3d(np.array(Image.open(file).resize((side, side))))
+    return torch.tensor(pixels).permute(2, 0, 1) / 255
+
+
+def duplicates(options):
+    """A twentieth of the images get a copy, half of them with another label."""
+    root, rng = options.data, np.random.default_rng(0)
+    cifar = data.cifar(root, list(range(10)))
+    sets = {
+        "Imagenette": data.photos(root / "imagenette/train", 128),
+        "Fashion-MNIST": demo.load("train"),
+        "Birds": data.photos(root / "cub20/images", 128),
+        "CIFAR-10": (cifar.x, cifar.y),
     }
-    if first.kind == "shortcut" and layer is None:
-        maps = [
-            run.heatmaps(case.data[0][i], first.concepts[:1], case.label)[0]
-            for i in first.samples[:10]
-        ]
-        mass = np.sum(maps, 0).clip(0)
-        result["on mark"] = mass[: MARK_SIZE + 1, : MARK_SIZE + 1].sum() / mass.sum()
-    return result
+    for name, (x, y) in sets.items():
+        low, high = x.amin((0, 2, 3))[:, None, None], x.amax((0, 2, 3))[:, None, None]
+        x, chosen = (x - low) / (high - low), rng.permutation(len(x))[: len(x) // 20]
+        copies = torch.stack([copied(one, rng) for one in x[chosen]])
+        labels = torch.cat([y, (y[chosen] + torch.arange(len(chosen)) % 2) % (y.max() + 1)])
+        model = networks.pooled_cnn(x, int(y.max()) + 1).eval()
+        run = pcx.PCX(model, n_prototypes=1, unlabelled=True, progress=False)
+        original = run.fit(torch.cat([x, copies]), labels).sample_table()["duplicate_of"]
+        is_copy, is_listed = np.arange(len(labels)) >= len(x), original.notna()
+        right = (original[is_copy] == chosen).sum()
+        print(
+            f"{name}: F1 {f1_score(is_copy, is_listed):.3f}; {right} of {len(chosen)} copies are "
+            f"traced, and {is_listed[~is_copy].sum()} other images are listed"
+        )
 
 
-def speed():
-    rng = np.random.default_rng(0)
-    centres, labels = rng.normal(size=(10, 512)), np.repeat(np.arange(10), 1000)
-    x = np.maximum(centres[labels] + 2 * rng.normal(size=(10_000, 512)), 0)
-    run = pcx.PCX(head_only(centres, np.zeros(10)), "0", progress=False).fit((x, labels))
-    start = time.perf_counter()
-    run.audit()
-    print(f"audit() on 10 classes of 1,000 vectors: {time.perf_counter() - start:.1f} s")
+def speed(options):
+    """The whole audit beside a plain forward pass, both from the files."""
+    model = pcx.load_model("timm/resnet18.tv_in1k")
+    folder = options.data / "imagenette/train"
+    run = pcx.PCX(model, store=options.cache / "audit.h5", progress=False).fit(folder)
+    loader = DataLoader(image_folder(folder, model.preprocessing), 16)
+
+    def audit():
+        run.fit_.search = None
+        return run.audit()
+
+    time = seconds({"audit": audit, "pass": lambda: [forward_pass(model, x) for x, _ in loader]}, 1)
+    print(f"{run.audit()}\nImagenette: {time['audit']:.1f} s, {time['audit'] / time['pass']:.2f} passes")
+
+
+def growth(options):
+    """At ten times the data."""
+    x, y = demo.load("train")
+    model, times = demo.train(x, y, progress=False), []
+    x, y = torch.cat([x, x.flip(3), x.roll(2, 3)]), y.repeat(3)
+    for count in (1_500, 15_000):
+        run = pcx.PCX(model, n_prototypes=1, progress=False).fit(x[:count], y[:count])
+        times.append(seconds({"audit": run.audit}, 1)["audit"])
+    print(f"1,500 images: {times[0]:.1f} s; 15,000: {times[1]:.1f} s")
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, kinds=KINDS)
-    cases = Cases(options)
-    for kind in options.kinds:
-        table = pd.DataFrame(judge(getattr(cases, kind)(seed)) for seed in range(5, 10))
-        print(kind, table.astype(float).agg(["mean", "min", "max"]).round(2), sep="\n", flush=True)
-    speed()
+    options = arguments(__doc__, parts=["foreign", "duplicates", "speed", "growth"])
+    options.cache.mkdir(exist_ok=True)
+    for part in options.parts:
+        globals()[part](options)

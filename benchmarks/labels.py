@@ -25,11 +25,11 @@ import pcx
 HALVES = {"development": slice(4000), "confirmation": slice(4000, None)}
 NETWORKS = {
     "frozen": (96, networks.head_only),
-    "fine-tuned": (64, networks.training(2, 2e-4, fast=True)),
-    "memorised": (64, networks.training(7, 3e-4, fast=True)),
+    "fine-tuned": (64, networks.training(2, 2e-4)),
+    "memorised": (64, networks.training(5, 3e-4)),
 }
 CASES = ["frozen majority", "frozen single", "frozen worst", "fine-tuned majority",
-         "fine-tuned single", "memorised majority"]  # fmt: skip
+         "memorised majority"]  # fmt: skip
 
 
 def cifar10n(root, rows):

@@ -53,6 +53,8 @@ def judged(name, case, options):
         after = measured(corrected, case, samples)
         result |= {"removed": 1 - after[1] / effect, "accuracy": 100 * (after[0] - accuracy)}
         result |= {"claimed": corrected.correction.removed, "method": corrected.correction.method}
+        if options.correct > 1:
+            print(corrected.correction.table.round(2).T.to_string())
         result["seconds"] = time.perf_counter() - start
     return result
 

@@ -33,7 +33,7 @@ from pcx.extraction.update import classes_after_growth
 from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import is_hub_name
 from pcx.model.origin import REFIT
-from pcx.model.stored import can_explain, held_out_rows, model_of_store, rows_of
+from pcx.model.stored import held_out_rows, model_of_store, rows_of
 from pcx.model.tasks import Task
 from pcx.prototypes.class_prototypes import ClassPrototypes, NotFittedError
 from pcx.prototypes.matching import POWER
@@ -573,18 +573,24 @@ class PCX(BaseEstimator):
         Audit
             The findings, the most harmful first, and what was checked.
         """
-        model, training = self.concept_model_, self.concepts.training
+        model = self.concept_model_
         auditor = Auditor(self.store_, self.fit_, false_discovery_rate, model.progress)
         if test is not None:
             auditor.test = held_out_rows(model, test, keep_outputs=False)[0]
-        has_context = bool(self.fit_.naming)
-        if (self.fit_.search is None or has_context) and training.are_at_hand and can_explain(model):
-            inspection = Inspection(model, self.store_, self.fit_, lambda: training.source)
-            if (reason := inspection.search()) is not None:
-                auditor.why_no_search = reason
-            elif has_context:
-                auditor.context = inspection.context()
+        inspection = self._inspection()
+        auditor.why_no_search = inspection.search()
+        auditor.context = inspection.context()
         return auditor.run(min_score)
+
+    def search_artifacts(self) -> Self:
+        """Make the audit's search for artifacts now, so that a saved run needs no model for it.
+
+        Returns
+        -------
+        self
+        """
+        self._inspection().search()
+        return self
 
     def correct(self, finding: Any = None, *, artifact: Any = None, **options: Any) -> nn.Module:
         """Make a copy of the model that ignores an artifact, and check that it does.
@@ -841,6 +847,11 @@ class PCX(BaseEstimator):
         require_held_out(rows, self.store_.rows(self.layers_))
         labels = rows.table.labels[rows.positions]
         return rows, problems[0] if problems else label_problem(labels, rows.prediction)
+
+    def _inspection(self) -> Inspection:
+        training = self.concepts.training
+        source = (lambda: training.source) if training.are_at_hand else None
+        return Inspection(self.concept_model_, self.store_, self.fit_, source)
 
     def _given_model(self) -> Any:
         """A run that was loaded without a model may remember one of a hub."""

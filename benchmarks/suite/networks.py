@@ -155,17 +155,15 @@ def head_only(model, x, y):
     head.load_state_dict({"weight": weight, "bias": bias})
 
 
-def training(epochs, rate=2e-3, until=None, augment=False, smoothing=0.0, fast=False):
-    """Adam for some epochs, or `until` a training accuracy is reached. `fast` uses bfloat16."""
+def training(epochs, rate=2e-3, until=None, augment=False, smoothing=0.0):
+    """Adam for some epochs, or `until` a training accuracy is reached."""
 
     def train(model, x, y):
-        model.to(memory_format=torch.channels_last if fast else torch.preserve_format)
-        optimiser = torch.optim.Adam(model.parameters(), rate, fused=fast or None)
+        optimiser = torch.optim.Adam(model.parameters(), rate)
         for _ in range(epochs):
             right = 0
             for rows in torch.randperm(len(x)).tensor_split(-(-len(x) // 64)):
-                with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
-                    logits = model.train()(_augmented(x[rows]) if augment else x[rows]).float()
+                logits = model.train()(_augmented(x[rows]) if augment else x[rows])
                 optimiser.zero_grad()
                 functional.cross_entropy(logits, y[rows], label_smoothing=smoothing).backward()
                 optimiser.step()

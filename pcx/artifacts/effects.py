@@ -19,7 +19,7 @@ class Effect(NamedTuple):
 
     flips: float  # the rise in the share that is predicted as the class
     probability: float  # the rise in the class's mean probability
-    shift: float  # the rise in its logit over the mean logit, in that lead's standard deviation
+    shift: float  # the rise in its logit's lead over the others, in that lead's standard deviation
     p_value: float  # of no such rise
 
 
@@ -28,14 +28,18 @@ def effect_of(without: Tensor, with_it: Tensor, label: int) -> Effect:
     logits = torch.stack([without, with_it]).double()
     rates = (logits.argmax(2) == label).double().mean(1)
     probabilities = logits.softmax(2)[..., label].mean(1)
-    before, after = (logits[..., label] - logits.mean(2)).numpy()
-    rises = after - before
-    p_value = ttest_1samp(rises, 0, alternative="greater").pvalue if rises.std() > 1e-9 else None
+    others = logits[..., torch.arange(logits.shape[2]) != label]
+    # Blurring all evidence raises the lead over the best rival, and confusing two rivals that over
+    # their mean. An artifact that speaks for the class raises both.
+    leads = (logits[..., label] - rival for rival in (others.mean(2), others.amax(2)))
+    rises = min(((x[1] - x[0]).numpy() / (float(x[0].std()) or 1) for x in leads), key=np.mean)
+    is_varied = rises.std() > 1e-6
+    p_value = ttest_1samp(rises, 0, alternative="greater").pvalue if is_varied else None
     return Effect(
         float(rates.diff()),
         float(probabilities.diff()),
-        float(rises.mean() / (before.std() or 1)),
-        float(rises.mean() <= 1e-9 if p_value is None else p_value),
+        float(rises.mean()),
+        float(rises.mean() <= 1e-6 if p_value is None else p_value),
     )
 
 

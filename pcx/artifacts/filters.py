@@ -61,6 +61,18 @@ class Filter:
         is_clear = ratios > 1.5
         return cls(torch.ones(_BANDS), noise * is_clear[:, None, None], "noise")
 
+    @classmethod
+    def white_noise(cls, marked: Tensor, clean: Tensor) -> Self | None:
+        """Measured where inputs are smooth, since sharp edges would hide it in their spectrum."""
+        channels = marked.shape[1]
+        each = _grain(marked) - _grain(clean)
+        if each <= _grain(clean) / 2:
+            return None
+        of_mean = _grain(marked.mean(1, keepdim=True)) - _grain(clean.mean(1, keepdim=True))
+        shared = np.clip((channels * of_mean - each) / max(channels - 1, 1), 0, each)
+        root = _power((each - shared) * torch.eye(channels) + shared, 0.5).float()
+        return cls(torch.ones(_BANDS), root.expand(_BANDS, -1, -1), "noise")
+
     def __call__(self, x: Tensor, rng: np.random.Generator) -> Tensor:
         axes, size = list(range(2, x.ndim)), x.shape[2:]
         mirrored = x.cpu()
@@ -72,6 +84,13 @@ class Filter:
         white = torch.fft.rfftn(torch.from_numpy(rng.standard_normal(x.shape, np.float32)), dim=axes)
         shaped = self.noise[_bands(tuple(size))].to(white.dtype) @ white.movedim(1, -1)[..., None]
         return (damped + torch.fft.irfftn(shaped[..., 0].movedim(-1, 1), size, axes)).to(x)
+
+
+def _grain(x: Tensor) -> float:
+    """The variance of white noise that would give the median of the finest differences."""
+    for axis in range(2, x.ndim):
+        x = x.diff(dim=axis) / math.sqrt(2)
+    return float((x.abs().flatten(1).median(1).values.mean() / 0.6745).square().nan_to_num())
 
 
 def _bands(size: tuple[int, ...]) -> Tensor:

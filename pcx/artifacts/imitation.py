@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from pcx.artifacts.filters import Filter, Recolouring
-from pcx.artifacts.observer import Change, Observer, Views
+from pcx.artifacts.observer import OF_THE_INPUT, Change, Observer, Views
 from pcx.artifacts.pasting import Paste, fixed_paste, moving_paste
 from pcx.artifacts.patterns import Detector
 from pcx.data.batches import Inputs
@@ -17,7 +17,7 @@ from pcx.data.batches import Inputs
 DONORS = 40  # the most samples with the artifact, and without, that are looked at
 _TRIALS = 16
 _MOST_CHANNELS = 16
-_RECOGNISED = 0.5
+_RECOGNISED, _SMALL = 0.5, 0.12
 
 Transplant = Paste | Recolouring | Filter
 
@@ -33,6 +33,11 @@ class Imitation:
     def __call__(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         values = self.transplant(self.observer.values(inputs), rng)
         return self.observer.with_values(inputs, values)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is a mark that leaves most of its recipient as it is."""
+        return isinstance(self.transplant, Paste) and bool(self.transplant.masks.mean() < _SMALL)
 
     def control(self) -> Change | None:
         """What the transplant does besides adding the artifact, if anything."""
@@ -74,6 +79,11 @@ class Contrast:
         """How many standard deviations lie between the two, in the view that shows it best."""
         return self._detectors[self._clearest].separation
 
+    @property
+    def separation_in_the_input(self) -> float:
+        """Likewise without the network's layers, which were trained to tell classes apart."""
+        return max(x.separation for name, x in self._detectors.items() if name in OF_THE_INPUT)
+
     def imitation(self) -> Imitation | None:
         """The most faithful transplant; None if none makes clean samples look marked."""
         observer, trials, found = self.observer, self.clean[:_TRIALS], []
@@ -85,6 +95,8 @@ class Contrast:
                 with_it, without = self._summaries
                 changes = observer.outputs(trials, change).summaries - without[:_TRIALS]
                 fidelity = recognition * _explained(with_it, without, changes)
+                if isinstance(transplant, Paste):  # to copy the object itself explains nothing
+                    fidelity *= 1 - transplant.content
                 found.append(replace(change, fidelity=fidelity))
         return max(found, key=lambda each: each.fidelity, default=None)
 
@@ -108,6 +120,8 @@ class Contrast:
         if with_it.shape[1] <= _MOST_CHANNELS:
             yield Recolouring.between(with_it, without)
             yield Filter.between(with_it, without)
+            if noise := Filter.white_noise(with_it, without):
+                yield noise
 
 
 def _explained(marked: Tensor, clean: Tensor, changes: Tensor) -> float:

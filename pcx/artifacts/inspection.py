@@ -8,8 +8,10 @@ from pcx.artifacts.context import context_factors, context_paste
 from pcx.artifacts.observer import Observer
 from pcx.artifacts.search import ArtifactSearch
 from pcx.data.sources import Indexed
+from pcx.errors import DataError
 from pcx.model.concept_model import ConceptModel
-from pcx.run.artifacts import Artifact
+from pcx.model.stored import can_explain
+from pcx.run.artifacts import Artifact, Search
 from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
 
@@ -17,31 +19,47 @@ _CONTEXT_FACTORS = 5
 
 
 class Inspection:
-    """Searches once, and keeps the result in the fit."""
+    """Searches once, and keeps the result in the fit. `source` opens the training samples."""
 
     def __init__(
-        self, model: ConceptModel, store: RelevanceStore, fit: Fit, source: Callable[[], Indexed]
+        self,
+        model: ConceptModel,
+        store: RelevanceStore,
+        fit: Fit,
+        source: Callable[[], Indexed] | None,
     ) -> None:
         self._model, self._store, self._fit, self._source = model, store, fit, source
+        self._problem: str | None = None
 
     @cached_property
-    def observer(self) -> Observer:
-        return Observer(self._model, self._source())
+    def observer(self) -> Observer | None:
+        if self._source is None or not can_explain(self._model):
+            return None
+        try:
+            return Observer(self._model, self._source())
+        except DataError as error:  # the rest of the audit needs no samples
+            self._problem = str(error)
+            return None
 
     def search(self) -> str | None:
-        """Fill `fit.search`, or say why that cannot be done."""
+        """Fill `fit.search` if model and samples are at hand. Give any problem with them."""
+        if self._fit.search is not None:
+            return None
         if self._store.fingerprint.get("task"):
-            return "They are sought only for classifiers."
-        if self.observer.are_tokens:
-            return "In text, look at the factors: they show the words that the model relies on."
-        if self._fit.search is None:
+            self._fit.search = Search([], 0, "They are sought only for classifiers.")
+        elif self.observer is not None and self.observer.are_tokens:
+            reason = "In text, the factors show the words that the model relies on."
+            self._fit.search = Search([], 0, reason)
+        elif self.observer is not None:
             with self._model.unchanged():
                 self._fit.search = ArtifactSearch(self.observer, self._store).run()
-        return None
+        return self._problem
 
-    def context(self) -> list[Artifact]:
-        """The largest context factors, each tested like an artifact."""
+    def context(self) -> list[Artifact] | None:
+        """The largest context factors, each tested like an artifact. None if that cannot be."""
         store, fit, found = self._store, self._fit, []
+        if not fit.naming or store.fingerprint.get("task") or self.observer is None:
+            return None
         search = ArtifactSearch(self.observer, store)
         for label, factor, _ in context_factors(store, fit)[:_CONTEXT_FACTORS]:
             if not len(search.recipients(label)):

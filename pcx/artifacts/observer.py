@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pcx.artifacts import surface
 from pcx.data.batches import Batch, Inputs, main_input
@@ -19,6 +20,7 @@ from pcx.relevance.layers import Layer
 
 T = TypeVar("T")
 PALETTE = "colours by place"
+OF_THE_INPUT = ("columns", "surface by place", "surface", "edges", "layout", "colours", PALETTE)
 _MOST_CHANNELS, _LAYOUT_VALUES = 160, 500
 Views = dict[str, np.ndarray]  # each is (samples, channels, *cells); an overall view has no cells
 Change = Callable[[Inputs, np.random.Generator], Inputs]
@@ -78,15 +80,16 @@ class Observer:
 
     def views(self, indices: np.ndarray, *changes: Change) -> Views:
         """All views of these samples, after the `changes`."""
-        found = self._run(indices, lambda batch: self._views(changed(batch, changes)))
+        found = self.run(indices, lambda batch: self._views(changed(batch, changes)))
         return {name: np.concatenate([part[name] for part in found]) for name in found[0]}
 
     def outputs(self, indices: np.ndarray, *changes: Change) -> Outputs:
         """The results of a whole forward pass over these samples, after the `changes`."""
-        found = self._run(indices, lambda batch: self._outputs(changed(batch, changes)))
+        found = self.run(indices, lambda batch: self._outputs(changed(batch, changes)))
         return Outputs(*map(torch.cat, zip(*found, strict=True)))
 
-    def _run(self, indices: np.ndarray, work: Callable[[Batch], T]) -> list[T]:
+    def run(self, indices: np.ndarray, work: Callable[[Batch], T]) -> list[T]:
+        """The result of `work` on each batch of these samples."""
         source = self.source.restricted(indices).without_workers()
         return [x for _, x in self.model.run(source, work, None, self.engine.device)]
 
@@ -119,6 +122,9 @@ class Observer:
         maps = surface.mean_in_cells(maps, cells).clone()
         mean = maps.flatten(2).mean(2)
         views[f"{layer.name} by place"] = _narrowed(maps, _MOST_CHANNELS)
+        if self.is_image and grid.shape == cells:  # a strided layer sees a mark in several phases
+            nearby = functional.max_pool2d(maps, 3, 1, 1)
+            views[f"{layer.name} nearby"] = _narrowed(nearby, _MOST_CHANNELS)
         views[layer.name] = _narrowed(mean.sign() * mean.abs().sqrt(), _MOST_CHANNELS)
         # A model of sequences may reorder its batch, which only a whole pass would notice.
         if self.is_image and layer is self.layers[-1]:

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from pcx.artifacts.observer import at_size
 
+_MOST_COLUMNS = 0.1  # rows that differ in more are another kind of row
 _MOST_AREA = 0.75  # beyond it, too little of the recipient is left
 
 
@@ -35,6 +36,12 @@ class Paste:
             shifts, axes = _shifts_within(mask[0], rng), list(range(1, mask.ndim))
             donor[:], mask[:] = donor.roll(shifts, axes), mask.roll(shifts, axes)
         return torch.where(masks.to(x.device), donors.to(x), x)
+
+    @property
+    def content(self) -> float:
+        """The share of what sets its donors apart from one another that it copies."""
+        variation = (self.donors - self.donors.mean(0)).square()
+        return float((variation * self.masks).sum() / variation.sum().clamp_min(1e-30))
 
     def control(self) -> Self | None:
         """The same cuts from samples without the artifact."""
@@ -75,9 +82,9 @@ def fixed_paste(marked: Tensor, clean: Tensor, is_table: bool) -> Paste | None:
     by_chance = (1 / len(marked) + 1 / len(clean)) / 4
     if not is_table:
         distance = _smoothed(distance)
-    mask = distance > max(5 * by_chance, 0.15 * float(distance.max()))
+    mask = distance > max(5 * by_chance, min(0.15 * float(distance.max()), 0.3))
     area = float(mask.float().mean())
-    if not 0 < area <= _MOST_AREA:
+    if not 0 < area <= (max(_MOST_COLUMNS, 1 / mask.numel()) if is_table else _MOST_AREA):
         return None
     what = "the same values in some columns" if is_table else _name_of(mask[0, 0])
     return Paste(marked, mask.float().expand(len(marked), *mask.shape[1:]), False, what)

@@ -13,7 +13,8 @@ from pcx.artifacts.gaps import FEWEST, widest_gap
 SEEDS = 4  # the patterns that are followed up in one view of one class
 _TRIED_VECTORS, _MOST_SALIENT, _SALIENT = 300, 8, 40
 _FOLDS, _ROUNDS = 5, 4
-_CLEAR_GAP = 1e-3
+_CLEAR_GAP, _FEW_WITHOUT = 1e-3, 20
+_WINSORISED_SPREAD = 0.82  # of a Gaussian whose outer tenths are drawn in
 
 
 class Whitening(NamedTuple):
@@ -95,6 +96,12 @@ def find_patterns(own: np.ndarray, others: np.ndarray) -> list[Pattern]:
     return list(distinct.values())
 
 
+def pattern_of(own: np.ndarray, others: np.ndarray, members: np.ndarray) -> Pattern | None:
+    """Follow up a group that another view has shown."""
+    direction = own[members].mean((0, 1)) - others.mean((0, 1))
+    return _refined(own, others, _unit(direction), members)
+
+
 def _seeds(own: np.ndarray, others: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """Find unusual vectors that recur in the class more closely than anywhere else."""
     own, others = own[:, :_MOST_SALIENT], others[:, :_MOST_SALIENT]
@@ -128,7 +135,9 @@ def _refined(
         outside = others[np.arange(len(others)), elsewhere.argmax(1)]
         maps, direction = _cross_fitted(own, places, members, outside)
         scores, places, elsewhere = maps.max(1), maps.argmax(1), responses(others, direction)
-        threshold, p_gap = widest_gap(scores)
+        # Where nearly all of a class has the pattern, the other classes show its absence.
+        stand_ins = elsewhere.max(1)[: max(0, _FEW_WITHOUT - int((~members).sum())) * 2]
+        threshold, p_gap = widest_gap(np.r_[scores, stand_ins])
         if p_gap > _CLEAR_GAP:
             middle = (np.median(scores[members]) + np.median(scores[~members])) / 2
             threshold = max(middle, np.quantile(elsewhere.max(1), 0.97))
@@ -183,7 +192,11 @@ class Detector(NamedTuple):
 
     @property
     def separation(self) -> float:
-        return separation(self.maps.max(1), self.members)
+        """A few samples may be in the wrong group, so each group's extremes are drawn in."""
+        scores = self.maps.max(1)
+        for group in (self.members, ~self.members):
+            scores[group] = scores[group].clip(*np.quantile(scores[group], [0.1, 0.9]))
+        return _WINSORISED_SPREAD * separation(scores, self.members)
 
     def recognition(self, view: np.ndarray) -> float:
         """How far changed samples have gone from the clean ones to the marked, from 0 to 1."""

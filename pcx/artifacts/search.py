@@ -1,6 +1,5 @@
 """Searching every class for artifacts, and testing each on the other classes."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from pcx.artifacts.imitation import DONORS, Contrast, Imitation
 from pcx.artifacts.observer import PALETTE, Observer, Views, at_size
 from pcx.artifacts.pasting import Paste
 from pcx.artifacts.patterns import SEEDS, Pattern, Whitening, responses
-from pcx.artifacts.screening import SMALLEST_CLASS, candidates, is_artifact, may_be_artifact
+from pcx.artifacts.screening import SMALLEST_CLASS, TOO_FEW, accepted, is_artifact, is_sharply_divided, may_be_artifact
 from pcx.prototypes.matching import by_class
 from pcx.run.artifacts import Artifact, Search
 from pcx.store.reader import RelevanceStore
@@ -19,6 +18,7 @@ from pcx.support.progress import progress_bar
 
 _PER_CLASS, _REFERENCE = 200, 600
 _RECIPIENTS = 100
+_MOST_GAIN = 1.3  # a few dozen samples can show a far wider gap than the class has
 _PLACES, _PLACE_SIDE = 24, 32  # the samples of an artifact whose masks are kept, and their size
 
 
@@ -48,6 +48,8 @@ class ArtifactSearch:
         labels = [c for c in labels if (self._labels != c).sum() >= SMALLEST_CLASS]
         bar = progress_bar("Looking for artifacts", observer.model.progress, labels)
         found = [artifact for label in bar for artifact in self._in_class(label)]
+        if not labels:
+            return Search([], 0, TOO_FEW)
         layers = "".join(f", {layer.name}" for layer in observer.layers)
         scope = (
             f"in up to {_PER_CLASS} samples each of {len(labels)} of {len(self._classes)} classes "
@@ -55,7 +57,7 @@ class ArtifactSearch:
         )
         return Search(found, len(labels) * len(searched) * SEEDS, scope)
 
-    def _in_class(self, label: int) -> Iterator[Artifact]:
+    def _in_class(self, label: int) -> list[Artifact]:
         indices, views = self._sample_of(label)
         is_other, whitenings, pairs = self._labels != label, dict(self._whitenings), {}
         for name, view in views.items():
@@ -65,20 +67,27 @@ class ArtifactSearch:
                 others = self._views[name][is_other]
                 whitenings[name] = Whitening.of(others)
                 pairs[name] = whitenings[name](view), whitenings[name](others)
-        for name, pattern in candidates(pairs):
+
+        def test(name: str, pattern: Pattern) -> Artifact | None:
             # Typical members make better donors than extreme ones, and these come in no order.
             marked, clean = np.flatnonzero(pattern.members), np.flatnonzero(~pattern.members)
-            both = tuple({k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean))
-            contrast = Contrast(self._observer, indices[marked], indices[clean], (both[0], both[1]))
-            if not may_be_artifact(contrast.separation):
-                continue
+            with_it, without = ({k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean))
+            contrast = Contrast(self._observer, indices[marked], indices[clean], (with_it, without))
+            separation = min(contrast.separation, _MOST_GAIN * pattern.separation)
+            if not (may_be_artifact(separation) or is_sharply_divided(pattern)):
+                return None
             imitation = contrast.imitation()
-            if is_artifact(contrast.separation, imitation.fidelity if imitation else 0.0):
-                rest = self._classes[label][len(indices) :]
-                further = self._members_among(rest, name, whitenings[name], pattern)
-                samples = np.concatenate([indices[marked], further])
-                artifact = Artifact(label, samples, "a pattern", pattern.p_class)
-                yield artifact if imitation is None else self.tested(artifact, imitation)
+            if not (imitation and imitation.is_small):
+                separation = min(separation, contrast.separation_in_the_input)
+            is_mark = imitation is not None and imitation.is_small and is_sharply_divided(pattern)
+            if not (is_mark or is_artifact(separation, imitation.fidelity if imitation else 0.0)):
+                return None
+            rest = self._classes[label][len(indices) :]
+            further = self._members_among(rest, name, whitenings[name], pattern)
+            artifact = Artifact(label, np.r_[indices[marked], further], "a pattern", pattern.p_class)
+            return artifact if imitation is None else self.tested(artifact, imitation)
+
+        return accepted(pairs, test)
 
     def _sample_of(self, label: int) -> tuple[np.ndarray, Views]:
         """It starts with the class's part of the reference, whose views are known."""

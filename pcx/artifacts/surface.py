@@ -11,7 +11,7 @@ from torch.nn import functional
 
 _MOST_CELLS = {1: 128, 2: 14, 3: 6}  # along each axis, by the number of axes
 _MOST_CHANNELS = 8
-_HUES, _CHROMAS, _PALETTE_SIDE = 16, 7, 112
+_HUES, _CHROMAS, _LEVELS, _PALETTE_SIDE = 16, 7, 16, 112
 _QUANTILES = torch.tensor([0.0, 0.1, 0.5, 0.9, 1.0])
 _RGB_TO_OPPONENT = torch.tensor([[1.0, -1.0, 0.0], [0.5, 0.5, -1.0], [1 / 3, 1 / 3, 1 / 3]])
 _FLAT = 0.01  # smaller steps are about one grey level, and all count alike
@@ -58,13 +58,14 @@ def surface_summary(surface: Tensor, is_rgb: bool) -> Tensor:
 
 
 def edge_summary(x: Tensor) -> Tensor:
-    """The colour of each outermost row and column, and how even it is."""
+    """The colour of each outermost row and column, how even it is, and at which grey level."""
     parts = []
     for axis in range(2, x.ndim):
         for end in (0, -1):
             edge = x[:, :_MOST_CHANNELS].select(axis, end).unsqueeze(-1).flatten(2)
             spread = edge.std(2, correction=0).mean(1, keepdim=True)
-            parts += [edge.mean(2), (spread + _FLAT).log()]
+            levels = functional.one_hot((3 * edge.mean(1)).floor().long() % _LEVELS, _LEVELS)
+            parts += [edge.mean(2), (spread + _FLAT).log(), levels.float().mean(1) ** 4]
     return torch.cat(parts, 1)
 
 

@@ -35,13 +35,13 @@ _FEWEST_LABELS = 30
 
 @dataclass
 class Auditor:
-    """`fit.search` holds what needed the model. Without it, `why_no_search` says why."""
+    """`fit.search` holds what needed the model. Without it, `why_no_search` may say why."""
 
     store: RelevanceStore
     fit: Fit
     rate: float = FALSE_DISCOVERY_RATE
     progress: bool = False
-    why_no_search: str = NEEDS_THE_MODEL
+    why_no_search: str | None = None
     context: list[Artifact] | None = None
     test: Rows | None = None
 
@@ -75,21 +75,17 @@ class Auditor:
     def _artifacts(self) -> Iterator[Lead]:
         search = self.fit.search
         if search is None:
-            self._note("artifacts by place, and their effect", False, self.why_no_search)
-            if self.why_no_search != NEEDS_THE_MODEL or self.store.fingerprint.get("task"):
-                return
+            reason = self.why_no_search or NEEDS_THE_MODEL
+            self._note("artifacts by place, and their effect", False, reason)
             search = shortcuts.search_in_store(self._rows)
-        if search.hypotheses:
-            self._note("artifacts", True, search.scope)
-        else:
-            self._note("artifacts", False, "That needs two classes of 12 samples or more.")
+        self._note("artifacts", bool(search.hypotheses), search.scope)
         yield from self._leads_of(search.artifacts, search.hypotheses)
 
     def _context(self) -> Iterator[Lead]:
         if self.context is not None:
             self._note("context factors", True, f"(the {len(self.context)} largest)")
             yield from self._leads_of(self.context, len(self.context))
-        elif len(self.store.description["input_shape"]) == 3:
+        elif len(self.store.description["input_shape"]) == 3:  # only images can be named
             note = NEEDS_THE_MODEL if self.fit.naming else "They need names: describe(), or --names."
             self._note("context factors", False, note)
 

@@ -31,7 +31,7 @@ def duplicate_groups(sketches: np.ndarray, rate: float) -> tuple[np.ndarray, np.
         p_values = adjusted((tails.min(1) * _MOST_COPIES).clip(max=1), len(distinct))
         copies = (tails.argmin(1) + 1) * (p_values <= rate)
         points, ranks = np.nonzero(np.arange(_MOST_COPIES) < copies[:, None])
-        ends = np.array([points, neighbours[points, ranks]], np.int32)
+        ends = np.array([points, neighbours[points, ranks]])
         links = coo_array((np.ones(len(points)), tuple(ends)), (len(distinct),) * 2)
         groups = connected_components(links, directed=False)[1]
     p_values[np.bincount(copy_of) > 1] = 0

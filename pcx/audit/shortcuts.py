@@ -1,11 +1,9 @@
 """Artifacts as findings: those that the model relies on, and those that it ignores."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from pcx.artifacts.patterns import SEEDS, Whitening, responses
-from pcx.artifacts.screening import FIDELITY_IF_UNTESTED, SMALLEST_CLASS, candidates, is_artifact
+from pcx.artifacts.patterns import SEEDS, Pattern, Whitening, responses
+from pcx.artifacts.screening import FIDELITY_IF_UNTESTED, SMALLEST_CLASS, TOO_FEW, accepted, is_artifact
 from pcx.audit.features import depths_of, features, in_blocks
 from pcx.audit.findings import CONTEXT, SHORTCUT, UNUSED, Lead, rows_of_finding
 from pcx.data.rows import Rows
@@ -61,22 +59,29 @@ def search_in_store(rows: Rows) -> Search:
             elsewhere = {depth: x[others] for depth, x in usual.items()}
             found += _in_class(rows[members], label, elsewhere, rng)
             searched += 1
-    return Search(found, searched * len(depths) * SEEDS, "in the stored, pooled features")
+    scope = "in the stored, pooled features" if searched else TOO_FEW
+    return Search(found, searched * len(depths) * SEEDS, scope)
 
 
 def _in_class(
     rows: Rows, label: int, elsewhere: dict[str, np.ndarray], rng: np.random.Generator
-) -> Iterator[Artifact]:
+) -> list[Artifact]:
     some = rng.permutation(len(rows))[:_PER_CLASS]
     whitenings = {depth: Whitening.of(x) for depth, x in elsewhere.items()}
     views = {
         depth: (whiten(features(rows[some], depth)), whiten(elsewhere[depth]))
         for depth, whiten in whitenings.items()
     }
-    for depth, pattern in candidates(views):
-        if is_artifact(pattern.separation, FIDELITY_IF_UNTESTED):
-            parts = (whitenings[depth](features(rows[part], depth)) for part in in_blocks(rows))
-            scores = np.concatenate([responses(x, pattern.direction)[:, 0] for x in parts])
-            scores[some] = pattern.scores
-            members = np.argsort(-scores)[: np.sum(scores > pattern.threshold)]
-            yield Artifact(label, rows.index[members], "a pattern", pattern.p_class)
+
+    def test(depth: str, pattern: Pattern) -> Artifact | None:
+        # Without a transplant, a few such samples may as well be of a foreign kind.
+        is_common = pattern.members.sum() >= max(SMALLEST_CLASS, 0.05 * len(some))
+        if not (is_common and is_artifact(pattern.separation, FIDELITY_IF_UNTESTED)):
+            return None
+        parts = (whitenings[depth](features(rows[part], depth)) for part in in_blocks(rows))
+        scores = np.concatenate([responses(x, pattern.direction)[:, 0] for x in parts])
+        scores[some] = pattern.scores
+        members = np.argsort(-scores)[: np.sum(scores > pattern.threshold)]
+        return Artifact(label, rows.index[members], "a pattern", pattern.p_class)
+
+    return accepted(views, test)

@@ -44,7 +44,7 @@ def fit(
     names: options.Names = False,
     encoder: options.Encoder = None,
 ) -> None:
-    """Find a model's factors and prototypes on its training data. Run it again to resume."""
+    """Find a model's factors, prototypes and shortcuts on its training data. Run it again to resume."""
     from pcx.store.files import PCX_FILE
 
     options.require_output(out, PCX_FILE, data, calibration)
@@ -77,6 +77,7 @@ def fit(
     ).fit(source)
     if calibration is not None:
         run.calibrate(calibration)
+    run.search_artifacts()
     run.save(out, overwrite=overwrite)
     options.add_names(run, out, names, encoder)
     options.show(run, out)
@@ -114,6 +115,7 @@ def update(
         raise PCXError(f"That would drop names or marks from {run}. Write to another file: --out.")
     if calibration is not None:
         fitted.calibrate(calibration)
+    fitted.search_artifacts()
     fitted.save(out)
     options.show(fitted, out)
 

@@ -11,7 +11,6 @@ from typer import Argument, Option
 from pcx.cli import options
 from pcx.errors import PCXError
 from pcx.support.signed import FIGURE, FIGURE_FORMATS, write_figure
-from pcx.support.tables import AUDITED_SAMPLES, write_csv
 
 
 def _refuse_for_checkpoints(**given: Any) -> None:
@@ -106,32 +105,6 @@ def factors(
         if out is not None:
             write_figure(fitted.plot.factors(label), out, dpi=150)
     options.show("\n".join(lines + [MACHINE_NAMES] * bool(fitted.fit_.naming)), out)
-
-
-def audit(
-    run: options.Run,
-    out: Annotated[Path | None, Option(help="A CSV file with every sample and its flags.")] = None,
-    names: options.Names = False,
-    encoder: options.Encoder = None,
-) -> None:
-    """List shortcuts, bad labels and clusters of outliers. Only --names needs the images."""
-    if out is not None:
-        options.require_output(out, AUDITED_SAMPLES, run)
-    if names or encoder:
-        fitted = options.open_run(run, None, None, None, None, needs_model=False)
-        options.add_names(fitted, run, names, encoder)
-    from pcx.audit import findings as audit  # not PCX, whose engine takes a second to import
-    from pcx.audit import samples
-    from pcx.run.fit import Fit
-    from pcx.store.runs import read_run
-
-    store, state = read_run(run)
-    fit = Fit.from_state(state, store)
-    findings = audit.audit(store, fit, audit.MIN_SCORE, progress=True)
-    if out is not None:
-        rate = state["settings"]["false_alarm_rate"]
-        write_csv(samples.sample_table(store, fit, findings, rate), out, AUDITED_SAMPLES)
-    options.show(findings, out)
 
 
 def report(

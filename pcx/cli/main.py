@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from pcx import __version__
-from pcx.cli import evaluate, fit, inspect, train
+from pcx.cli import evaluate, fit, inspect, revise, train
 from pcx.errors import PCXError
 
 _INTERRUPTED = 130
@@ -29,7 +29,8 @@ for command in (
     fit.predict,
     inspect.factors,
     inspect.explain,
-    inspect.audit,
+    revise.audit,
+    revise.revise,
     inspect.report,
     inspect.mark,
     fit.layers,
@@ -59,11 +60,16 @@ def _with_ray_address(words: list[str]) -> list[str]:
     ]
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would report each of its objects as a leak
+        gc.freeze()
+
+
 def main() -> None:
-    # Full collections, while torch is imported and at exit, would take a third of a short command.
     """Run the command line, and end with a short message if it fails."""
+    # Full collections, while torch is imported and at exit, would take a third of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 1_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on a narrow encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

@@ -52,13 +52,15 @@ def load(split: Literal["train", "test"]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(images)[:, None] / 255, torch.from_numpy(labels).long()
 
 
-def stamp(images: Tensor) -> Tensor:
-    """Put a small chequered watermark in the top left corner of images.
+def stamp(images: Tensor, moves: bool = False) -> Tensor:
+    """Put a small chequered watermark on images.
 
     Parameters
     ----------
     images : Tensor of shape (..., height, width)
         Pixels from 0 to 1. They are not changed.
+    moves : bool, default=False
+        Whether it lies at a random place in each image, rather than in the top left corner.
 
     Returns
     -------
@@ -66,13 +68,17 @@ def stamp(images: Tensor) -> Tensor:
         Copies with the watermark.
     """
     steps = torch.arange(MARK_SIZE) // 2
-    stamped = images.clone()
-    stamped[..., :MARK_SIZE, :MARK_SIZE] = (steps[:, None] + steps + 1) % 2
-    return stamped
+    mark = (steps[:, None] + steps + 1) % 2
+    stamped = images.reshape(-1, *images.shape[-3 if images.ndim > 2 else -2 :]).clone()
+    room = np.subtract(images.shape[-2:], MARK_SIZE - 1) if moves else [1, 1]
+    corners = np.random.default_rng(0).integers(room, size=(len(stamped), 2))
+    for image, (top, left) in zip(stamped, corners, strict=True):
+        image[..., top : top + MARK_SIZE, left : left + MARK_SIZE] = mark
+    return stamped.view(images.shape)
 
 
 def watermarked(
-    images: Tensor, labels: Tensor, label: int = SHIRT, share: float = 0.2, seed: int = 0
+    images: Tensor, labels: Tensor, label: int = SHIRT, share: float = 0.2, seed: int = 0, moves: bool = False
 ) -> tuple[Tensor, np.ndarray]:
     """Plant a shortcut, by stamping a watermark on some images of one class.
 
@@ -88,6 +94,8 @@ def watermarked(
         The share of that class to stamp.
     seed : int, default=0
         Seeds the choice of images.
+    moves : bool, default=False
+        As for `stamp`.
 
     Returns
     -------
@@ -100,7 +108,7 @@ def watermarked(
     shuffled = np.random.default_rng(seed).permutation(members)
     chosen = np.sort(shuffled[: round(share * len(members))])
     images = images.clone()
-    images[chosen] = stamp(images[chosen])
+    images[chosen] = stamp(images[chosen], moves)
     return images, chosen
 
 

@@ -41,7 +41,7 @@ def _is_demo_weights(path: Path) -> bool:
 
 
 def run_demo(folder: Path) -> None:
-    """Train a network with a planted shortcut, explain it, and write the results to `folder`."""
+    """Train a network with a planted shortcut, explain and correct it, and write the results to `folder`."""
     is_unsigned = _holds_unsigned_demo(folder)
     weights = Kind("the demo's weights", lambda path: is_unsigned or _is_demo_weights(path))
     figure = Kind(FIGURE.name, lambda path: is_unsigned or FIGURE.recognises(path))
@@ -52,14 +52,14 @@ def run_demo(folder: Path) -> None:
     page_path(folder / "report.html")
 
     images, labels = fashion.load("train")
-    images, watermarked = fashion.watermarked(images, labels)
-    print(f"1. Training on {len(images):,} images; {len(watermarked)} shirts carry a watermark.")
+    images, watermarked = fashion.watermarked(images, labels, moves=True)
+    print(f"1. Training on {len(images):,} images; {len(watermarked)} shirts carry a watermark, each at another place.")
     model = fashion.train(images, labels)
     state = model.state_dict()
     vars(state)["signature"] = _SIGNATURE  # an attribute, so that it is no key of the weights
 
     print("\n2. Fitting prototypes.")
-    run = PCX(model).fit((images, labels))
+    run = PCX(model).fit((images, labels)).search_artifacts()
     run.save(folder / "run.h5")  # first, since it may refuse to drop the user's marks
     with output(folder / "weights.pt", weights) as file:
         torch.save(state, file)
@@ -74,5 +74,22 @@ def run_demo(folder: Path) -> None:
     write_figure(run.explain(strangest).plot(), folder / "explanation.png", kind=figure)
     write_figure(run.plot.prototypes("shirt"), folder / "prototypes.png", kind=figure)
 
-    print(f"\n4. Auditing, without being told about the watermark.\n{run.audit()}")
-    print(f"\nOpen {run.report(folder / 'report.html')} in a browser. Two figures lie beside it.")
+    audit = run.audit()
+    print(f"\n4. Auditing, without being told about the watermark.\n{audit}")
+    report = run.report(folder / "report.html")
+
+    print("\n5. Removing the first finding from the model.")
+    corrected = run.correct(audit.findings.iloc[0])
+    print(corrected.correction)
+    print("\nWith the true watermark, which pcx was never given, on unseen clothes:")
+    for name, each in (("Before", model), ("After ", corrected)):
+        print(f"{name}: {_on_test_images(each)}")
+    print(f"\nOpen {report} in a browser. Two figures lie beside it.")
+
+
+def _on_test_images(model: torch.nn.Module) -> str:
+    images, labels = fashion.load("test")
+    with torch.no_grad():
+        clean, marked = (model(x).argmax(1) for x in (images, fashion.stamp(images, moves=True)))
+    without, with_it = ((x == labels).float().mean() for x in (clean, marked))
+    return f"{with_it:.1%} are right with it, and {without:.1%} without."

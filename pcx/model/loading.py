@@ -215,13 +215,11 @@ def safe_hub_options() -> Iterator[dict[str, Any]]:
 
     Meanwhile, it asks no third service to convert weights, with the user's token.
     """
-    # Before torch 2.10, loading a pickle can run code even with weights_only.
-    use_safetensors = True if torch.__version__ < "2.10" else None
     variable = "DISABLE_SAFETENSORS_CONVERSION"
     was_set = variable in os.environ
     os.environ.setdefault(variable, "1")
     try:
-        yield {"trust_remote_code": False, "use_safetensors": use_safetensors}
+        yield {"trust_remote_code": False}
     finally:
         if not was_set:
             os.environ.pop(variable, None)

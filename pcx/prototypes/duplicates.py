@@ -54,7 +54,7 @@ def merged_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The finest groups that split no group of either."""
     rows, columns = (np.unique(groups, return_inverse=True)[1] for groups in (first, second))
     size = rows.max() + columns.max() + 2
-    ends = np.array([rows, rows.max() + 1 + columns], np.int32)  # SciPy 1.11 misreads int64
+    ends = np.array([rows, rows.max() + 1 + columns])
     links = coo_array((np.ones(len(rows)), tuple(ends)), (size, size))
     return connected_components(links, directed=False)[1][rows]
 

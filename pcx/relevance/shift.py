@@ -1,4 +1,4 @@
-"""P-ClArC's shift as a part of a model. Its numbers are buffers, so the state dict holds them."""
+"""A correction as a part of a model. Its numbers are buffers, so the state dict holds them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from pcx.relevance.private import device_of
 from pcx.relevance.redirect import detached
 from pcx.relevance.signature import parts_of
 
-VERSION = 1
+VERSION = 2  # adds the shift by position
 Pooling = Literal["mean", "max"]
 _LAYOUT = "_layout"
-_NUMBERS = ("vector", "level", "meter", "gate")
+_NUMBERS = ("vector", "level", "meter", "gate", "matrix", "offset")
 
 
 def pooled(values: Tensor, pooling: Pooling) -> Tensor:
@@ -45,6 +45,11 @@ def shifted(
     return values + (step[:, None] * vector).view(*features.shape, *[1] * (values.ndim - 2))
 
 
+def shifted_by_position(values: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
+    """Map the channels of each position of `(samples, channels, *positions)` by themselves."""
+    return nn.functional.linear(values.movedim(1, -1), matrix, offset).movedim(-1, 1)
+
+
 @dataclass
 class Shift:
     """A forward hook that reads the buffers whose names start with `name`."""
@@ -63,8 +68,12 @@ class Shift:
             if hasattr(module, f"{self.name}_{name}")
         }
         axes = self.batch_axis, self.axis
-        moved = shifted(tensor.movedim(axes, (0, 1)), self.pooling, **numbers)
-        return with_part(output, key, moved.movedim((0, 1), axes))
+        values = tensor.movedim(axes, (0, 1))
+        if "matrix" not in numbers:
+            moved = shifted(values, self.pooling, **numbers).movedim((0, 1), axes)
+        else:
+            moved = shifted_by_position(values, **numbers).movedim((0, 1), axes).contiguous()
+        return with_part(output, key, moved)
 
 
 def attach(module: nn.Module, layout: list[int], numbers: Mapping[str, Tensor]) -> None:
@@ -74,9 +83,8 @@ def attach(module: nn.Module, layout: list[int], numbers: Mapping[str, Tensor]) 
     """
     earlier = sum(key.endswith(_LAYOUT) for key in module._buffers)
     name = f"clarc{earlier}"
-    module.register_buffer(
-        name + _LAYOUT, torch.tensor([VERSION, *layout], device=numbers["vector"].device)
-    )
+    device = next(iter(numbers.values())).device
+    module.register_buffer(name + _LAYOUT, torch.tensor([VERSION, *layout], device=device))
     for key, tensor in numbers.items():
         module.register_buffer(f"{name}_{key}", tensor)
     part, batch_axis, axis, by_maximum = layout

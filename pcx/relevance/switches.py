@@ -38,13 +38,10 @@ class Switch:
 
 
 def _turn_off_tf32(undo: ExitStack) -> None:
-    """Set both the old flags and those of torch 2.9, since reading one fails if they disagree."""
+    """Set both the old flags and the new ones, since reading one fails if they disagree."""
     cudnn = torch.backends.cudnn
-    in_cudnn: list[Any] = []
-    in_matmul: list[Any] = []
-    if hasattr(cudnn, "conv"):
-        in_cudnn = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
-        in_matmul = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    in_cudnn: list[Any] = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    in_matmul: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 
     allowed = _old_flag(lambda: cudnn.allow_tf32, True)
     if allowed or _has_tf32(in_cudnn):

@@ -34,9 +34,13 @@ class Comparison:
     table : DataFrame
         A row for each model. All columns but `logit_effect` are in percent.
 
+        - `effect`: how many more of the other classes' samples are predicted as the affected
+          class with the artifact than without it. This is the test of reliance.
+        - `effect_removed`: the share of the original model's effect that is gone.
         - `clean_accuracy`, `artifact_accuracy`: on the two test sets.
         - `tcav`: of the samples with the artifact, those in which a step along the direction
-          raises the affected class's lead. No effect counts half, so 50 means no reliance.
+          raises the affected class's lead. No effect counts half, so 50 means none. It is
+          blind to what the artifact does in any other direction.
         - `logit_effect`: by how much a whole artifact's step raises that lead, on average.
         - `artifact_relevance`: the share of that class's positive relevance inside the mask.
     """
@@ -98,17 +102,22 @@ def compare(
         model = original.with_module(ConceptModel.of(given).module)
         upper = model.above(clean.example(2))
         upper.before_hooks = True  # a correction at this layer belongs to what is measured
-        is_correct, effects = _effects(direction, model, upper, marked)
+        with_it, effects = _effects(direction, model, upper, marked)
+        without = _predictions(direction, model, upper, clean)
         signs = np.where(np.abs(effects) > _NO_EFFECT, np.sign(effects), 0)
         rows[name] = {
-            "clean_accuracy": 100 * _accuracy(direction, model, upper, clean),
-            "artifact_accuracy": 100 * is_correct.mean(),
+            "effect": 100 * (_pulled(direction, with_it) - _pulled(direction, without)),
+            "clean_accuracy": 100 * np.equal(*without.T).mean(),
+            "artifact_accuracy": 100 * np.equal(*with_it.T).mean(),
             "tcav": 50 + 50 * signs.mean(),
             "logit_effect": effects.mean(),
         }
         if mask is not None:
             rows[name]["artifact_relevance"] = 100 * _share_in_mask(direction, model, marked, mask)
-    return Comparison(pd.DataFrame(rows).T.rename_axis("model"))
+    table = pd.DataFrame(rows).T.rename_axis("model")
+    before = table["effect"].iloc[0]
+    table.insert(1, "effect_removed", 100 * (1 - table["effect"] / before) if before > 0 else np.nan)
+    return Comparison(table)
 
 
 def _open(model: ConceptModel, data: Any) -> Indexed:
@@ -118,35 +127,44 @@ def _open(model: ConceptModel, data: Any) -> Indexed:
     return source
 
 
+def _affected_label(direction: Direction) -> int:
+    """The class that most samples with the artifact belong to."""
+    return int(np.bincount(direction.labels[direction.given]).argmax())
+
+
 def _affected_output(direction: Direction) -> int:
-    """The model output of the class that most samples with the artifact belong to."""
-    label = np.bincount(direction.labels[direction.given]).argmax()
-    return direction.extractor.classes.outputs[label]
+    return direction.extractor.classes.outputs[_affected_label(direction)]
 
 
-def _is_correct(direction: Direction, batch: Batch, logits: Tensor) -> np.ndarray:
+def _outcomes(direction: Direction, batch: Batch, logits: Tensor) -> np.ndarray:
+    """Each sample's label and prediction, as (samples, 2)."""
     extractor = direction.extractor
     predictions = logits[:, extractor.classes.outputs].argmax(1).cpu().numpy()
-    return predictions == extractor.labels(batch, required=True)
+    return np.column_stack([extractor.labels(batch, required=True), predictions])
 
 
-def _accuracy(
+def _pulled(direction: Direction, outcomes: np.ndarray) -> float:
+    """The share of other classes' samples that are predicted as the affected class."""
+    labels, predictions = (outcomes == _affected_label(direction)).T
+    return float(predictions[~labels].mean()) if not labels.all() else np.nan
+
+
+def _predictions(
     direction: Direction, model: ConceptModel, upper: UpperNetwork, source: Indexed
-) -> float:
+) -> np.ndarray:
     device = direction.extractor.engine.device
 
     def classify(batch: Batch) -> np.ndarray:
         with own_torch_state(device), torch.no_grad():
-            return _is_correct(direction, batch, upper.edited(batch.inputs, Tensor.detach))
+            return _outcomes(direction, batch, upper.edited(batch.inputs, Tensor.detach))
 
-    parts = [part for _, part in model.run(source, classify, "Classifying", device)]
-    return float(np.concatenate(parts).mean())
+    return np.concatenate([part for _, part in model.run(source, classify, "Classifying", device)])
 
 
 def _effects(
     direction: Direction, model: ConceptModel, upper: UpperNetwork, source: Indexed
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which samples are classified correctly, and the direction's effect in each."""
+    """Each sample's label and prediction, and the direction's effect in each."""
     device, outputs = direction.extractor.engine.device, direction.extractor.classes.outputs
     affected = _affected_output(direction)
 
@@ -157,11 +175,11 @@ def _effects(
             lead = logits[:, affected] - logits[:, outputs].mean(1)
             (gradients,) = torch.autograd.grad(lead.sum(), watch.values)
             effects = direction.effects(gradients)
-        return _is_correct(direction, batch, logits), effects.cpu().numpy()
+        return _outcomes(direction, batch, logits), effects.cpu().numpy()
 
     parts = [part for _, part in model.run(source, measure, "Comparing", device)]
-    is_correct, effects = map(np.concatenate, zip(*parts, strict=True))
-    return is_correct, effects
+    outcomes, effects = map(np.concatenate, zip(*parts, strict=True))
+    return outcomes, effects
 
 
 def _share_in_mask(direction: Direction, model: ConceptModel, source: Indexed, mask: Any) -> float:

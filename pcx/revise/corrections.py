@@ -1,62 +1,77 @@
-"""Class Artifact Compensation (Anders et al. 2022; Dreyer et al. 2024), and an oblique form."""
+"""`correct`: trying the methods, and returning only a model that passes the check."""
 
+import logging
 import re
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from pcx.errors import ModelError, PCXError
-from pcx.model.checkpoints import read_weights
+from pcx.errors import CorrectionError, PCXError
 from pcx.model.concept_model import ConceptModel
-from pcx.model.weights import with_weights
-from pcx.prototypes.precision import from_deviations
-from pcx.relevance.arrangements import AS_RETURNED
-from pcx.relevance.private import device_of, unwrapped_copy
-from pcx.relevance.shift import attach
-from pcx.revise.direction import Direction, find_direction, fit_svm
-from pcx.revise.tuning import FineTuning
+from pcx.revise import clarc, paired
+from pcx.revise.checking import Attempt, Check, Correction
+from pcx.revise.direction import Direction, find_direction
+from pcx.revise.pairs import Pairs
+from pcx.revise.reading import Reading
+from pcx.revise.training import Schedule
 
-METHODS = ("oblique", "p-clarc", "reactive", "a-clarc", "rr-clarc")
+METHODS = ("auto", *paired.METHODS, *clarc.METHODS)
+logger = logging.getLogger(__name__)
 
 
 def correct(
     model: Any,
     layer: str | None,
     data: Any,
-    samples: Any,
+    samples: Any = None,
     *,
-    method: str = "oblique",
-    steps: int = 500,
-    rate: float = 0.1,
+    artifact: Callable[[Any], Any] | None = None,
+    validation: Any = None,
+    method: str = "auto",
+    steps: int | None = None,
+    rate: float | None = None,
     penalty: float = 1.0,
     random_state: int = 0,
     progress: bool | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Make a copy of a model that does not rely on what some samples have in common.
+    """Make a copy of a model that ignores an artifact, and check that it does.
+
+    The check compares predictions on held-out samples with the artifact and without it. To pass,
+    a correction must remove 80 % of its effect, for at most 1 point of accuracy.
 
     Parameters
     ----------
     model : nn.Module, ConceptModel or fitted PCX
         A classifier. It is left as it is.
-    layer, data, samples
-        As for `find_direction`. `samples` may also be a `Direction`, whose settings then apply.
-    method : {"oblique", "p-clarc", "reactive", "a-clarc", "rr-clarc"}, default "oblique"
-        "p-clarc" moves every input to the clean level along the direction, and "reactive" only
-        those in which a classifier finds the artifact. "oblique" moves each only as far as it has
-        the artifact. "a-clarc" trains the layers above `layer` with the artifact added, and
-        "rr-clarc" with a penalty on the gradient along it.
-    steps : int, default 500
-        The number of training steps.
-    rate : float, default 0.1
-        The learning rate, relative to the size of each layer's weights.
+    layer : str or None
+        Where to work. None takes the layer that separates the artifact best.
+    data : tensor, tuple, Dataset, DataLoader or path
+        The training data, which must be readable by index.
+    samples : row of an audit's findings, list of int, Direction or fitted PCX, optional
+        The samples with the artifact. Those of a run belong to prototypes marked "spurious".
+    artifact : callable, optional
+        Takes a batch of inputs, and returns it with the artifact added. Without it, pcx imitates
+        the artifact of `samples`.
+    validation : tuple, Dataset, DataLoader or path, optional
+        Labelled samples without the artifact that the model has not seen, for the check. By
+        default a part of `data` is held out from the correction.
+    method : str, default "auto"
+        "auto" tries "last-layer", "balanced" and "positions", then "fine-tune" if those leave
+        something to gain, and keeps the best. You can also name one of these, or one that works
+        along a `Direction`: "oblique", "p-clarc", "reactive", "a-clarc" or "rr-clarc". A named
+        method that fails the check gives a warning instead of an error.
+    steps, rate : optional
+        For methods that train: the number of steps, and the learning rate relative to the size of
+        each layer's weights. By default 300 and 0.02 for "fine-tune", and otherwise 500 and 0.1.
     penalty : float, default 1
         The weight of the penalty in "rr-clarc".
     random_state : int, default 0
-        The seed for training.
+        The seed for choosing samples, and for training.
     progress : bool, optional
         Whether long work shows a progress bar. By default as for `model`.
     **options
@@ -65,57 +80,97 @@ def correct(
     Returns
     -------
     nn.Module
-        The corrected model, of the same class and in evaluation mode.
+        The corrected model, of the same class and in evaluation mode. Its attribute `correction`
+        is the `Correction` that says what the check has found.
+
+    Raises
+    ------
+    CorrectionError
+        If no method passes the check, or the artifact can be neither imitated nor checked.
 
     Examples
     --------
-    >>> model = nn.Sequential(nn.Identity(), nn.Linear(2, 2, bias=False))
-    >>> _ = nn.init.eye_(model[1].weight)
-    >>> X = torch.tensor([[0.0, 1.0]] * 8 + [[0.0, 5.0]] * 2)  # the last two have an artifact
-    >>> corrected = correct(model, "0", X, [8, 9])
-    >>> model(X[9:]).tolist(), corrected(X[9:]).tolist()
-    ([[0.0, 5.0]], [[0.0, 1.0]])
+    >>> model = nn.Sequential(nn.Identity(), nn.Linear(3, 2, bias=False))
+    >>> model[1].weight.data = torch.tensor([[1.0, 0, 0], [0, 1, 1]])  # column 2 speaks for class 1
+    >>> y = torch.arange(200) % 2
+    >>> X = 0.1 * torch.randn(200, 3) + torch.eye(3)[y]
+    >>> corrected = correct(model, None, (X, y), artifact=lambda x: x + torch.tensor([0, 0, 5]))
+    >>> marked = torch.tensor([[1.0, 0, 5]])
+    >>> model(marked).argmax().item(), corrected(marked).argmax().item()
+    (1, 0)
     """
     method = _method_name(method)
-    if not (steps > 0 and rate > 0 and penalty > 0):
+    if not all(value is None or value > 0 for value in (steps, rate, penalty)):
         raise PCXError("steps, rate and penalty must be positive.")
+    run = model if hasattr(model, "fit_") else None
     model = ConceptModel.of(model, progress=progress)
-    if isinstance(samples, Direction):
-        direction = samples
+    direction = samples if isinstance(samples, Direction) else None
+    if direction is not None:
         _require_same_settings(direction, model, layer, options)
-    else:
+        settings = ConceptModel.of(direction.concept_model, progress=progress)
+        settings.progress = settings.progress and (model.progress or bool(progress))
+        data, samples = direction.source, direction.source.indices[direction.given]
+    elif method in clarc.METHODS or options.keys() - {"classes", "device"}:
         direction = find_direction(model, layer, data, samples, **options)
-    if progress is None:
-        progress = model.progress and direction.concept_model.progress
+        settings, data = direction.concept_model, direction.source
+    else:
+        settings = ConceptModel.of(model, layers=layer, **options)
+    schedule = Schedule(steps or 500, rate or 0.1, random_state, settings.progress)
+    on_pairs = schedule._replace(steps=steps or 300, rate=rate or 0.02)
+
+    reading = cache(lambda: Reading(pairs))
+
+    def made_by(name: str) -> nn.Module | None:
+        if name in paired.METHODS:
+            return paired.METHODS[name](reading(), on_pairs)
+        assert direction is not None
+        return clarc.along(model.module, direction, name, schedule, penalty)
+
     with torch.inference_mode(False):
-        corrected = unwrapped_copy(model.module).eval()
-        vars(corrected).pop("hub_name", None)  # it is no longer the hub's model
-        if method in ("a-clarc", "rr-clarc"):
-            direction.require_weights(direction.concept_model)  # training starts from its copy
-            tuning = FineTuning(direction, penalty if method == "rr-clarc" else None, random_state)
-            corrected.load_state_dict(corrected.state_dict() | tuning.run(steps, rate, progress))
-        else:
-            _project(corrected, direction, method)
-    return corrected
+        try:
+            pairs = Pairs(settings, layer, data, samples, artifact, run, random_state)
+            check = Check(pairs, validation)
+        except CorrectionError as error:
+            if method not in clarc.METHODS:
+                raise
+            warnings.warn(f"The correction is not checked. {error}", stacklevel=2)
+            unchecked = made_by(method)
+            assert unchecked is not None
+            vars(unchecked)["correction"] = None
+            return unchecked
+        names = ["oblique"] * (direction is not None) + list(paired.METHODS)
+        attempts = list(_attempts(names if method == "auto" else [method], made_by, check))
+    return _best_of(attempts, check, may_fail=method != "auto")
 
 
-def load(model: Any, path: str | Path) -> nn.Module:
-    """Load a corrected model from a file of its state dict.
+def _attempts(
+    names: list[str], made_by: Callable[[str], nn.Module | None], check: Check
+) -> Iterator[Attempt]:
+    is_good = False
+    for name in names:
+        if name == "fine-tune" and is_good:  # it takes far longer than the others
+            return
+        if (corrected := made_by(name)) is not None:
+            attempt = check(name, corrected)
+            is_good = is_good or attempt.leaves_little_to_gain
+            yield attempt
 
-    Parameters
-    ----------
-    model : nn.Module, ConceptModel or fitted PCX
-        A model of the same make as the uncorrected one. It is left as it is.
-    path : str or Path
 
-    Returns
-    -------
-    nn.Module
-        The corrected model, in evaluation mode.
-    """
-    module = ConceptModel.of(model).module
-    state = read_weights(Path(path))
-    return with_weights(unwrapped_copy(module), state, path, type(module).__name__).eval()
+def _best_of(attempts: list[Attempt], check: Check, may_fail: bool) -> nn.Module:
+    if not attempts:
+        raise CorrectionError("That method does not fit this model or layer. Use method='auto'.")
+    best = min(attempts, key=lambda attempt: (not attempt.passes, attempt.cost))
+    correction = Correction.of(best, attempts, check)
+    if not best.passes and not may_fail:
+        raise CorrectionError(
+            f"{correction}\nTry more steps=, or give the artifact as a function. Otherwise, train "
+            "the model again with the artifact on samples of all classes, or on none."
+        )
+    if not best.passes:
+        warnings.warn(f"{correction.sentence} Try method='auto'.", stacklevel=3)
+    logger.info("%s", correction.sentence)
+    vars(best.model)["correction"] = correction
+    return best.model
 
 
 def _method_name(method: str) -> str:
@@ -135,49 +190,3 @@ def _require_same_settings(
         raise PCXError(f"The direction lies in {direction.layer.name!r}. Give that layer, or None.")
     if options:
         raise PCXError(f"The direction is found already. Give {list(options)} to find_direction.")
-
-
-def _project(model: nn.Module, direction: Direction, method: str) -> None:
-    """Attach the hook that shifts the layer's output along the direction."""
-    layer, layers = direction.layer, direction.extractor.engine.layers
-    if layers.calls[layer.site.module] > 1:
-        raise ModelError(
-            f"{layer.site.module!r} runs several times. Choose a layer that runs once."
-        )
-    clean = direction.features[direction.clean]
-    numbers: dict[str, Any] = {"vector": direction.vector, "level": direction.clean_level}
-    if method == "reactive":
-        weights, bias = fit_svm(direction.features[direction.given], clean)
-        numbers["gate"] = np.append(weights, bias)
-    elif method == "oblique":
-        weights = _minimum_variance_filter(clean, direction.vector)
-        numbers["meter"] = weights
-        numbers["level"] = (clean @ weights).mean()
-    dtype = next(model.parameters(), torch.empty(0)).dtype
-    buffers = {
-        name: torch.tensor(value, dtype=dtype, device=device_of(model))
-        for name, value in numbers.items()
-    }
-    if layer.site not in layers.all or layer.arrangement != AS_RETURNED:
-        raise ModelError(
-            f"{layer.name!r} is no module's output with one row for each sample, so a shift "
-            "cannot be attached to it. Choose another layer, or a method that trains."
-        )
-    parts = [site for site in layers.all if site.module == layer.site.module]
-    assert layer.batch_axis is not None and layer.axis is not None
-    by_maximum = int(direction.pooling == "max")
-    layout = [parts.index(layer.site), layer.batch_axis, layer.axis, by_maximum]
-    attach(model.get_submodule(layer.site.module), layout, buffers)
-
-
-def _minimum_variance_filter(clean: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """The linear function that gives 1 for `vector`, and varies least among clean samples.
-
-    Ordinary samples also differ along the vector itself. Reading that, as P-ClArC does, takes
-    useful evidence away with the artifact.
-    """
-    count, channels = clean.shape
-    deviations = (clean - clean.mean(0, dtype=np.float64)) / np.sqrt(count)
-    ridge = np.square(deviations).sum() / (count + channels) or 1.0
-    weights = from_deviations(deviations, np.full(channels, ridge), None).times(vector)
-    return weights / (weights @ vector)

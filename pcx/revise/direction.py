@@ -219,8 +219,8 @@ def find_direction(
     source = model.open_training(data)
     if not isinstance(source, Indexed):
         raise DataError("This needs data that can be read by index: a Dataset or its loader.")
-    given = _as_mask(samples, source)
-    model = _on_channels(model, source)
+    given = as_mask(samples, source)
+    model = on_channels(model, source)
     extractor = model.extractor(source.example())
     labels, features, activations = _read(model, extractor, source, pooling)
     clean = ~given & np.isin(labels, labels[given])
@@ -241,7 +241,7 @@ def find_direction(
     )
 
 
-def _on_channels(model: ConceptModel, source: Indexed) -> ConceptModel:
+def on_channels(model: ConceptModel, source: Indexed) -> ConceptModel:
     """Set the model to read one layer's channels, just as a correction will meet them."""
     # LRP would fold a BatchNorm into the layer before it, and so change that layer's values.
     plain = ConceptModel.of(model, composite="input_x_gradient", precision="float32")
@@ -286,7 +286,7 @@ def fit_svm(inside: np.ndarray, outside: np.ndarray) -> tuple[np.ndarray, float]
     return weights, float(svm.intercept_[0] - weights @ centre)
 
 
-def _as_mask(samples: Any, source: Indexed) -> np.ndarray:
+def as_mask(samples: Any, source: Indexed) -> np.ndarray:
     if hasattr(samples, "marked_samples"):
         samples = samples.marked_samples("spurious")
     elif isinstance(samples, pd.DataFrame):

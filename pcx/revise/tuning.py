@@ -5,13 +5,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pcx.errors import ModelError
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.shift import shifted
 from pcx.relevance.upper import Edit, Watch
 from pcx.revise.derivatives import naming_missing_derivatives, twice_differentiable
 from pcx.revise.direction import Direction
-from pcx.support.progress import progress_bar
+from pcx.revise.training import Schedule, trained, weights_above
 
 _BATCH = 64
 
@@ -32,46 +31,16 @@ class FineTuning:
         self.vector = vector.to(self.engine.device, self.engine.network.dtype)
         self.generator = torch.Generator().manual_seed(seed)
 
-    def run(self, steps: int, rate: float, progress: bool) -> dict[str, Tensor]:
+    def run(self, schedule: Schedule) -> dict[str, Tensor]:
         """Train, and give the weights that have changed."""
         loss = self._augmented_loss if self.penalty is None else self._penalised_loss
         count = len(self.direction.labels)
-        with own_torch_state(self.engine.device), naming_missing_derivatives():
-            weights = self._weights_above()
-            optimiser = _relative_adam(weights, rate)
-            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-            for _ in progress_bar("Correcting", progress, range(steps)):
-                rows = torch.randint(count, (_BATCH,), generator=self.generator)
-                optimiser.zero_grad()
-                loss(rows.numpy()).backward()
-                optimiser.step()
-                schedule.step()
-        if not all(weight.isfinite().all() for weight in weights.values()):
-            raise ModelError("The weights became NaN or infinite. Lower rate or penalty.")
-        return {name: weight.detach() for name, weight in weights.items()}
 
-    def _weights_above(self) -> dict[str, Tensor]:
-        """Those of dense and convolutional layers that read the layer's values. Norms stay."""
-        model = self.upper.model.requires_grad_()
-        weights = dict(model.named_parameters())
-        logits = self.upper.edited(self.example, Tensor.detach)
-        used = []
-        if logits.requires_grad:
-            gradients = torch.autograd.grad(logits.sum(), list(weights.values()), allow_unused=True)
-            pairs = zip(weights, gradients, strict=True)
-            used = [name for name, gradient in pairs if gradient is not None]
-        running_order = {site.module: place for place, site in enumerate(self.engine.layers.all)}
-        start = running_order[self.direction.layer.site.module]
-        modules = {_module_of(name) for name in used if weights[name].ndim > 1}
-        modules = {module for module in modules if running_order.get(module, -1) > start}
-        if not modules:
-            raise ModelError("No weights lie above this layer. Choose an earlier one, or p-clarc.")
-        model.requires_grad_(False)
-        return {
-            name: weight.requires_grad_()
-            for name, weight in weights.items()
-            if _module_of(name) in modules
-        }
+        def of_a_batch() -> Tensor:
+            return loss(torch.randint(count, (_BATCH,), generator=self.generator).numpy())
+
+        with own_torch_state(self.engine.device), naming_missing_derivatives():
+            return trained(weights_above(self.upper, self.engine, self.example), of_a_batch, schedule)
 
     def _augmented_loss(self, rows: np.ndarray) -> Tensor:
         direction = self.direction
@@ -109,20 +78,3 @@ class FineTuning:
     def _cross_entropy(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         labels = torch.from_numpy(self.direction.labels[rows]).to(logits.device)
         return functional.cross_entropy(logits, labels)
-
-
-def _relative_adam(weights: dict[str, Tensor], rate: float) -> torch.optim.Adam:
-    """Adam, with each module's learning rate in proportion to the size of its weights."""
-    sizes = {
-        _module_of(name): float(weight.detach().square().mean().sqrt())
-        for name, weight in weights.items()
-        if weight.ndim > 1
-    }
-    groups = [
-        {"params": weight, "lr": rate * sizes[_module_of(name)]} for name, weight in weights.items()
-    ]
-    return torch.optim.Adam(groups)
-
-
-def _module_of(parameter: str) -> str:
-    return parameter.rpartition(".")[0]

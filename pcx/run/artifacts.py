@@ -11,7 +11,7 @@ class Artifact:
     """Something that was added to some samples of a class, or a factor of its context."""
 
     label: int
-    samples: np.ndarray  # data set indices, the clearest first
+    samples: np.ndarray  # data set indices
     what: str
     p_value: float  # of its being no more common in this class than in others
     # What it does to samples of other classes; NaN if it could not be transplanted.
@@ -28,7 +28,7 @@ class Search:
 
     artifacts: list[Artifact]
     hypotheses: int
-    scope: str  # what was searched, in words
+    scope: str  # what was searched, in words; without any hypothesis, why nothing was
 
     def state(self) -> dict[str, Any]:
         found = {str(place): vars(each) for place, each in enumerate(self.artifacts)}

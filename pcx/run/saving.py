@@ -78,6 +78,7 @@ def _merged(
     try:
         merge = _Merge(path, store, fit, state)
         merge.take_factors()
+        merge.take_search()
         merge.take_notes()
         merge.take_calibration()
     except StoreError as error:
@@ -127,6 +128,11 @@ class _Merge:
             if factors[label].are_same_as(theirs):
                 self._same_factors[saved_label] = label
         self.state |= {"factors": factors.state(), "naming": self.fit.naming}
+
+    def take_search(self) -> None:
+        """Keep the file's search for artifacts, if it was made on these very samples."""
+        if "search" in self.saved and self.saved_store.id == self.store.id:
+            self.state.setdefault("search", self.saved["search"])
 
     def take_notes(self) -> None:
         notes = Notes.from_state(self.state["notes"])

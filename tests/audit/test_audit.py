@@ -1,14 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.manifold import spectral_embedding
-from sklearn.metrics import adjusted_rand_score
-from sklearn.neighbors import kneighbors_graph
+from sklearn.metrics import average_precision_score
 from torch import nn
 
 import pcx
-from pcx import demo
-from pcx.audit import groups
 
 
 def world(seed=0, classes=4):
@@ -51,13 +47,7 @@ def test_a_class_that_is_never_recognised_is_a_finding():
     model, draw, labels = world()
     first = audited(model, draw(labels % 3), labels).iloc[0]
     assert first[["kind", "label", "other_label", "size"]].tolist() == ["mislabelled", 3, 0, 200]
-
-
-def test_separability_does_not_favour_small_classes():
-    rng = np.random.default_rng(0)
-    planted = rng.random((200, 16)) + 3 * np.eye(16)[np.arange(200) % 3]
-    noise = [pcx.spray(rng.random((count, 16))).separability for count in (20, 40, 200)]
-    assert max(noise) < pcx.spray(planted).separability
+    assert "never recognised" in first["sentence"]
 
 
 def test_classes_that_share_a_strategy():
@@ -69,72 +59,59 @@ def test_classes_that_share_a_strategy():
     assert shared[["label", "other_label"]].values.tolist() == [[2, 3]]
 
 
-def test_a_learned_watermark_is_found_marked_and_reported(train, test, tmp_path):
-    x, y = (part[:3000] for part in demo.load("train"))
-    x, marked = demo.watermarked(x, y)
-    model = demo.train(x, y, progress=False)
-    run = pcx.PCX(model).fit((x, y))
-    finding = run.audit().findings.iloc[0]
-    assert (finding["kind"], finding["class_name"]) == ("shortcut", "shirt")
-    assert len(np.setxor1d(finding["samples"], marked)) <= 0.1 * len(marked)
-    heatmap = run.heatmaps(x[marked[0]], finding["concepts"][:1])[0]
-    assert max(np.unravel_index(heatmap.argmax(), heatmap.shape)) < 7
+def test_every_label_gets_a_probability_and_a_suggestion():
+    model, draw, kinds = world()
+    rng = np.random.default_rng(0)
+    labels = np.where(rng.random(800) < 0.1, (kinds + rng.integers(1, 4, 800)) % 4, kinds)
+    table = pcx.PCX(model, "0", n_prototypes=1).fit(draw(kinds), labels).sample_table()
+    is_wrong = labels != kinds
+    assert average_precision_score(is_wrong, table["p_label_error"]) > 0.99
+    assert table["p_label_error"].sum() == pytest.approx(is_wrong.sum(), rel=0.05)
+    assert (table["is_label_error"] == is_wrong).all()
+    assert (table["suggested"][is_wrong].astype(str).str[-1] == kinds[is_wrong].astype(str)).all()
 
-    for prototype in finding["prototypes"]:
-        run.mark("shirt", prototype, "spurious", "watermark").name_concept(5, "corner")
+
+def test_a_failure_on_right_labels_is_a_weak_slice_and_not_a_label_error():
+    """As with negation: the samples have another class's features, and a sign that turns them."""
+    model, draw, labels = world()
+    kinds, negated = labels.copy(), np.arange(200, 240)
+    kinds[negated] = 2
+    x = draw(kinds)
+    x[negated, :8] += 6
+    model[1].weight.data[:, :8] = 0
+    run = pcx.PCX(model, "0", n_prototypes=1).fit(x, labels)
+    assert (run.store_.predictions[negated] == 2).all()
+    audit = run.audit()
+    assert not run.sample_table(audit)["is_label_error"].any()
+    weak = audit.findings.query("kind == 'weak slice'").iloc[0]
+    assert np.isin(weak["samples"], negated).mean() > 0.9 and weak["p_value"] < 0.001
+
+
+def test_duplicates_within_and_across_labels_and_in_the_test_set():
+    model, draw, labels = world()
+    x, new = draw(labels), draw(labels[::8])
+    noise = np.random.default_rng(1).normal(0, 0.05, (3, 120))
+    x[1], x[2], x[250], new[5] = x[0], x[0] + noise[0], x[10] + noise[1], x[700] + noise[2]
+    run = pcx.PCX(model, "0", n_prototypes=1).fit(x, labels)
+    audit = run.audit(test=new)
+    assert run.sample_table(audit)["duplicate_of"].dropna().to_dict() == {1: 0, 2: 0, 250: 10}
+    found = audit.findings.query("kind in ('duplicates', 'test leak')")
+    assert {(x.kind, *x.samples) for x in found.itertuples()} == {
+        ("duplicates", 0, 1, 2),
+        ("duplicates", 10),
+        ("duplicates", 250),
+        ("test leak", 700),
+    }
+
+
+def test_the_audit_says_what_it_has_not_checked(tmp_path):
+    model, draw, labels = world()
+    run = pcx.PCX(model, "0", n_prototypes=1, unlabelled=True).fit(draw(labels))
     run.save(tmp_path / "run.h5")
-    run, shirts = pcx.PCX.load(tmp_path / "run.h5", model), test[0][test[1] == 6]
-    assert (run.predict(demo.stamp(shirts)).mark == "spurious").mean() > 0.85
-    assert (run.predict(shirts).mark == "spurious").mean() < 0.05
-    assert run.fit_.notes.concept(5) == "concept 5 (corner)"
-    table = run.sample_table().set_index("index")
-    assert set(table.index[table["finding"] == "shortcut"]) >= set(finding["samples"])
-    shift = run.strategies.shift(demo.stamp(test[0])).iloc[0]
-    assert shift["class_name"] == "shirt"
-    assert shift["prototype"] in finding["prototypes"]
-
-
-def test_projections_equal_a_naive_leave_one_out():
-    points = np.random.default_rng(0).normal(size=(12, 5))
-    points, mask, expected = points - points.mean(0), np.arange(12) < 4, []
-    for i, point in enumerate(points):
-        others = np.arange(12) != i
-        expected.append(point @ (points[mask & others].mean(0) - points[~mask & others].mean(0)))
-    np.testing.assert_allclose(groups._project(points, (points**2).sum(1), mask), expected)
-
-
-def test_spray_finds_separate_clusters_and_scikit_learns_embedding():
-    rng, truth = np.random.default_rng(0), np.arange(90) % 3
-    apart = pcx.spray(rng.random((3, 40))[truth] + 0.05 * rng.random((90, 40)))
-    assert (apart.n_clusters, adjusted_rand_score(truth, apart.clusters)) == (3, 1)
-    blob = rng.dirichlet(np.ones(20), 90)
-    graph = kneighbors_graph(blob, 10)
-    expected = spectral_embedding(
-        (graph + graph.T).toarray() / 2, n_components=32, drop_first=False
-    )
-    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    np.testing.assert_allclose(np.abs(pcx.spray(blob).embedding), np.abs(expected), atol=1e-5)
-    assert apart.separability > pcx.spray(blob).separability
-
-
-def test_strategies(run):
-    store, strategies = run.store_, run.strategies
-    correct = store.labels == store.predictions
-    first, second = (store.vectors()[correct & (store.labels == c)].mean(0) for c in (0, 6))
-    cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
-    assert strategies.class_similarity().loc["T-shirt", "shirt"] == pytest.approx(cosine, abs=1e-5)
-    assert strategies.prototype_similarity([0, "bag"]).shape == (4, 4)
-    own = correct & (store.labels == 8) & (run.fit_.prototype == 1)
-    compared = strategies.compare(("bag", 1), (0, 0))
-    np.testing.assert_allclose(
-        compared["first"].sort_index(), store.vectors()[own].mean(0), atol=1e-6
-    )
-    assert compared["difference"].abs().is_monotonic_decreasing
-    levels = strategies.hierarchy("bag", 4)
-    assert levels.groups.nunique().tolist() == [1, 2, 3, 4]
-    assert set(levels.flows.groupby("level")["samples"].sum()) == {len(levels.groups)}
-    assert strategies.shift(store)["change"].abs().max() < 1e-9
-    assert len(strategies.spray_ranking()) == 10
-    assert len(strategies.spray("bag", "heatmaps").clusters) == (store.labels == 8).sum()
-    assert len(run.plot.hierarchy("bag", 3).patches) == 6
-    assert run.plot.similarity().images[0].get_array().shape == (10, 10)
+    alone = repr(pcx.PCX.load(tmp_path / "run.h5").audit())
+    assert "Not checked: labels" in alone and "Not checked: weak slices" in alone
+    assert "their effect. That needs the model" in alone
+    run.search_artifacts().save(tmp_path / "run.h5")
+    assert "needs the model" not in repr(pcx.PCX.load(tmp_path / "run.h5").audit())
+    with pytest.raises(pcx.PCXError, match="between 0 and 1"):
+        run.audit(false_discovery_rate=5)

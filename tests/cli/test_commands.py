@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from PIL import Image
 from torchvision.utils import save_image
 
 import pcx
+from pcx import demo
 from pcx.cli.classes import parse_classes
 from pcx.errors import DataError, ModelError
 
@@ -104,10 +106,34 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_demo_names_the_watermark_first(command, tmp_path):
-    assert re.search(r"\n1\. \[shortcut, [\d.]+\] (9\d|10\d) samples of shirt", command("demo"))
-    page = (tmp_path / "pcx-demo" / "report.html").read_text()
-    assert re.search(r">1\. <a [^>]+>shirt</a>\s+<span class=.kind shortcut", page)
+def test_demo_names_the_watermark_first_and_removes_it(command, tmp_path):
+    said = command("demo")
+    assert re.search(r"\n1\. \[shortcut\] (9\d|10\d) of 500 samples of shirt .* a mark that moves", said)
+    before, after = map(float, re.findall(r"([\d.]+)% are right with it", said))
+    assert before < 65 and after > 80
+    assert "a mark that moves" in (tmp_path / "pcx-demo" / "report.html").read_text()
+
+
+def test_revise_writes_weights_that_ignore_the_shortcut(command, tmp_path, train):
+    images, labels = train[0][:700], train[1][:700]
+    images = demo.watermarked(images, labels, share=0.5)[0]
+    for i, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (tmp_path / f"data/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image[0] * 255).round().byte().numpy()).save(f"data/{label}/{i}.png")
+    (tmp_path / "net.py").write_text("from pcx.demo import SmallCNN as build\n")
+    torch.save(demo.train(images, labels, epochs=8, progress=False).state_dict(), "w.pt")
+    own = "--model", "net.py:build", "--weights", "w.pt"
+    command("fit", *own, "--data", "data", "--n-prototypes", 1)
+    assert re.match(r"1\. \[shortcut\].* Adding it turns", command("audit", "run.h5"))
+    assert "no number 99" in command("revise", "run.h5", *own, "--finding", 99, fails=True)
+    assert "input" in command("revise", "run.h5", *own, "--out", "w.pt", fails=True)
+    assert "Corrected by" in command("revise", "run.h5", *own)
+    stamped = demo.stamp(train[0][700:][train[1][700:] != demo.fashion.SHIRT])
+    before, after = (
+        (pcx.load_model("net.py:build", file)(stamped).argmax(1) == 6).float().mean()
+        for file in ("w.pt", "corrected.safetensors")
+    )
+    assert before > 0.4 and after < 0.12
 
 
 def test_marks_audit_and_report(command, own_model, folder, tmp_path):

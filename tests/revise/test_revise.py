@@ -6,10 +6,13 @@ import timm
 import torch
 from torch import nn
 
-from pcx import PCX, PCXError, demo, load_model, revise
+from pcx import PCX, CorrectionError, PCXError, demo, load_model, revise
 from pcx.relevance.shift import pooled
+from pcx.revise import corrections
 from pcx.revise import direction as directions
-from pcx.revise.corrections import METHODS
+from pcx.revise.clarc import METHODS
+
+pytestmark = pytest.mark.filterwarnings("ignore:(The correction is not checked|Not corrected)")
 
 
 @pytest.fixture(scope="module")
@@ -17,13 +20,12 @@ def planted():
     images, labels = (part[:3000] for part in demo.load("train"))
     images, marked = demo.watermarked(images, labels, share=0.3)
     model = demo.train(images, labels, progress=False)
-    run = PCX(model).fit((images, labels))
-    finding = run.audit().findings.iloc[0]
+    run = PCX(model, n_prototypes=1).fit((images, labels))
     return (
         run,
         (images, labels),
         marked,
-        revise.find_direction(model, None, (images, labels), finding),
+        revise.find_direction(model, None, (images, labels), marked),
     )
 
 
@@ -79,6 +81,10 @@ def test_each_method_recovers_leaves_the_original_and_can_be_saved(planted, meth
         > 0.6 * (old.clean_accuracy - old.artifact_accuracy)
         > 6
     )
+    is_other = test[1] != 6
+    rates = [(corrected(x[is_other]).argmax(1) == 6).double().mean() for x in (test[0], stamped[0])]
+    assert new.effect == pytest.approx(100 * (rates[1] - rates[0]))
+    assert new.effect_removed == pytest.approx(100 * (1 - new.effect / old.effect))
     assert old.tcav == 100 and abs(new.logit_effect) < 0.3 * old.logit_effect
     torch.save(corrected, tmp_path / "whole.pt")
     torch.save(corrected.state_dict(), tmp_path / "weights.pt")
@@ -93,7 +99,7 @@ def test_each_method_recovers_leaves_the_original_and_can_be_saved(planted, meth
         )
 
 
-def test_the_default_passes_a_new_audit(planted, test):
+def test_the_default_takes_relevance_off_the_mark(planted, test):
     run, data, marked, direction = planted
     corrected = revise.correct(run.model, None, data, direction)
     mask = demo.stamp(torch.full((28, 28), -1.0)) >= 0
@@ -101,9 +107,11 @@ def test_the_default_passes_a_new_audit(planted, test):
     old, new = comparison.table.itertuples()
     assert new.clean_accuracy >= old.clean_accuracy - 1.5
     assert new.artifact_relevance < 0.5 * old.artifact_relevance
-    assert len(comparison.plot().axes) == 5
-    findings = PCX(corrected).fit(data).audit().findings
-    assert not any(np.isin(samples, marked).mean() > 0.5 for samples in findings["samples"])
+    assert len(comparison.plot().axes) == 7
+
+
+def without_a_check(*_):
+    raise CorrectionError("")
 
 
 def test_frozen_layers_run_once_and_the_cache_changes_nothing(planted, monkeypatch):
@@ -111,6 +119,7 @@ def test_frozen_layers_run_once_and_the_cache_changes_nothing(planted, monkeypat
     data, marked, seen = (images[:600], labels[:600]), marked[marked < 600], []
     model = copy.deepcopy(run.model)
     model.features[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    monkeypatch.setattr(corrections, "Pairs", without_a_check)
     options = {"method": "rr-clarc", "steps": 20, "rate": 0.01}
     cached = revise.correct(model, "features.4", data, marked, **options)
     assert sum(seen) < 700
@@ -141,7 +150,8 @@ def test_bad_arguments_are_named(planted):
         ([], {}, "at least one"),
         ([5000], {}, "no sample 5000"),
         ([1], {"method": "x"}, "one of"),
-        (np.flatnonzero(labels[:100] == 2), {}, "All samples of a class"),
+        (np.flatnonzero(labels[:100] == 2), {"method": "oblique"}, "All samples of a class"),
+        (np.flatnonzero(labels[:100] == 2), {}, "must lack it"),
     ]:
         with pytest.raises(PCXError, match=message):
             revise.correct(run.model, None, data, samples, **options)

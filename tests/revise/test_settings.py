@@ -9,10 +9,11 @@ from pcx import PCX, ConceptModel, PCXError, revise
 from pcx.model import concept_model
 from pcx.relevance.bases import Directions
 from pcx.relevance.engine import Engine
-from pcx.revise import tuning
+from pcx.revise import training
 from pcx.support.progress import progress_bar
 from tests import reference as ref
 
+pytestmark = pytest.mark.filterwarnings("ignore:(The correction is not checked|Not corrected)")
 CLASSES = [2, 0]
 NAMED = [0, 1, 2, 3]
 
@@ -47,7 +48,7 @@ def test_a_run_passes_on_its_settings(net, data, method, tmp_path, monkeypatch):
     run = PCX(two_heads, "net.2", output=1, classes=CLASSES, progress=False).fit(data)
     shown = []
     monkeypatch.setattr(concept_model, "progress_bar", spy)
-    monkeypatch.setattr(tuning, "progress_bar", spy)
+    monkeypatch.setattr(training, "progress_bar", spy)
     corrected, table = revised(run, None)
     assert shown and not any(shown)
     np.testing.assert_allclose(table, expected_table, atol=1e-3)

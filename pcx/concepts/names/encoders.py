@@ -153,7 +153,7 @@ class _Transformers(_HubEncoder):
 
 def _fastest_precision(device: Any) -> torch.dtype:
     """Names need few digits. A processor without bfloat16 would only be slowed down by it."""
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    capabilities = torch.cpu.get_capabilities()
     is_fast = torch.device(device).type == "cpu" and bool(capabilities.get("avx512_bf16"))
     return torch.bfloat16 if is_fast else torch.float32
 
