@@ -112,7 +112,7 @@ def speed(options):
         return run.audit()
 
     time = seconds({"audit": audit, "pass": lambda: [forward_pass(model, x) for x, _ in loader]}, 1)
-    print(f"{run.audit()}\nImagenette: {time['audit']:.1f} s, {time['audit'] / time['pass']:.2f} passes")
+    print(f"{run.audit()}\n{time['audit']:.1f} s, or {time['audit'] / time['pass']:.2f} passes")
 
 
 def growth(options):

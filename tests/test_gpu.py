@@ -57,6 +57,7 @@ def test_a_case_based_model_trains_and_explains(kind, model, train, test):
 
 def test_a_correction_equals_the_cpus(model, train, test):
     on_gpu, on_cpu = (
-        revise.correct(model, None, train, [1, 2, 4], method="oblique", device=d) for d in ("cuda", "cpu")
+        revise.correct(model, None, train, [1, 2, 4], method="oblique", device=d)
+        for d in ("cuda", "cpu")
     )
     torch.testing.assert_close(on_gpu(test[0][:9]), on_cpu(test[0][:9]), atol=1e-2, rtol=0)

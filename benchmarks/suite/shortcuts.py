@@ -15,7 +15,9 @@ from suite import artifacts, data, networks
 from suite.networks import head_only, training
 
 SHARES = (0.1, 0.3, 0.8)
-_MEAN, _STD = (torch.tensor(x).view(3, 1, 1) for x in (pcx.Preprocessing.mean, pcx.Preprocessing.std))
+_MEAN, _STD = (
+    torch.tensor(x).view(3, 1, 1) for x in (pcx.Preprocessing.mean, pcx.Preprocessing.std)
+)
 
 
 class Setting(NamedTuple):

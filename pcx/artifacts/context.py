@@ -14,13 +14,15 @@ _CLEAR = 0.5  # of the clearest sample's presence
 
 
 def context_factors(store: RelevanceStore, fit: Fit) -> list[tuple[int, int, float]]:
-    """The label, number and share of the factors that `describe` took for context, largest first."""
+    """The label, number and share of each factor of context, the largest first."""
     found = []
     for label in fit.factors.labels():
         factors = fit.factors[label]
         if factors.has_grid and any(factors.is_context or ()):
             shares = factors.of_class(members_of(store, fit, label))
-            found += [(label, k, float(shares[k])) for k, x in enumerate(factors.is_context or ()) if x]
+            found += [
+                (label, k, float(shares[k])) for k, x in enumerate(factors.is_context or ()) if x
+            ]
     return sorted(found, key=lambda each: -each[2])
 
 

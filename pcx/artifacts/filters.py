@@ -81,7 +81,9 @@ class Filter:
         band = _bands(tuple(mirrored.shape[2:]))
         damped = torch.fft.irfftn(torch.fft.rfftn(mirrored, dim=axes) * self.gains[band], dim=axes)
         damped = damped[(..., *map(slice, size))]
-        white = torch.fft.rfftn(torch.from_numpy(rng.standard_normal(x.shape, np.float32)), dim=axes)
+        white = torch.fft.rfftn(
+            torch.from_numpy(rng.standard_normal(x.shape, np.float32)), dim=axes
+        )
         shaped = self.noise[_bands(tuple(size))].to(white.dtype) @ white.movedim(1, -1)[..., None]
         return (damped + torch.fft.irfftn(shaped[..., 0].movedim(-1, 1), size, axes)).to(x)
 

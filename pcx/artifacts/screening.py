@@ -38,8 +38,14 @@ def accepted[T](
     failed: list[Pattern] = []
     found.sort(key=lambda each: np.log(each[1].p_gap + 1e-12) + np.log(each[1].p_class + 1e-99))
     for place, (name, pattern) in enumerate(found):
-        is_tried = any(np.mean(pattern.members != x.members) < 0.1 * x.members.mean() for x in failed)
-        if is_tried or len(failed) >= _MOST_FAILURES or any(_overlap(pattern, found[x][1]) for x in passed):
+        is_tried = any(
+            np.mean(pattern.members != x.members) < 0.1 * x.members.mean() for x in failed
+        )
+        if (
+            is_tried
+            or len(failed) >= _MOST_FAILURES
+            or any(_overlap(pattern, found[x][1]) for x in passed)
+        ):
             continue
         if (result := test(name, pattern)) is None:
             failed.append(pattern)

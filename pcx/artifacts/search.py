@@ -10,7 +10,14 @@ from pcx.artifacts.imitation import DONORS, Contrast, Imitation
 from pcx.artifacts.observer import PALETTE, Observer, Views, at_size
 from pcx.artifacts.pasting import Paste
 from pcx.artifacts.patterns import SEEDS, Pattern, Whitening, responses
-from pcx.artifacts.screening import SMALLEST_CLASS, TOO_FEW, accepted, is_artifact, is_sharply_divided, may_be_artifact
+from pcx.artifacts.screening import (
+    SMALLEST_CLASS,
+    TOO_FEW,
+    accepted,
+    is_artifact,
+    is_sharply_divided,
+    may_be_artifact,
+)
 from pcx.prototypes.matching import by_class
 from pcx.run.artifacts import Artifact, Search
 from pcx.store.reader import RelevanceStore
@@ -71,7 +78,9 @@ class ArtifactSearch:
         def test(name: str, pattern: Pattern) -> Artifact | None:
             # Typical members make better donors than extreme ones, and these come in no order.
             marked, clean = np.flatnonzero(pattern.members), np.flatnonzero(~pattern.members)
-            with_it, without = ({k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean))
+            with_it, without = (
+                {k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean)
+            )
             contrast = Contrast(self._observer, indices[marked], indices[clean], (with_it, without))
             separation = min(contrast.separation, _MOST_GAIN * pattern.separation)
             if not (may_be_artifact(separation) or is_sharply_divided(pattern)):
@@ -84,7 +93,9 @@ class ArtifactSearch:
                 return None
             rest = self._classes[label][len(indices) :]
             further = self._members_among(rest, name, whitenings[name], pattern)
-            artifact = Artifact(label, np.r_[indices[marked], further], "a pattern", pattern.p_class)
+            artifact = Artifact(
+                label, np.r_[indices[marked], further], "a pattern", pattern.p_class
+            )
             return artifact if imitation is None else self.tested(artifact, imitation)
 
         return accepted(pairs, test)

@@ -86,7 +86,9 @@ class Auditor:
             self._note("context factors", True, f"(the {len(self.context)} largest)")
             yield from self._leads_of(self.context, len(self.context))
         elif len(self.store.description["input_shape"]) == 3:  # only images can be named
-            note = NEEDS_THE_MODEL if self.fit.naming else "They need names: describe(), or --names."
+            note = (
+                NEEDS_THE_MODEL if self.fit.naming else "They need names: describe(), or --names."
+            )
             self._note("context factors", False, note)
 
     def _leads_of(self, artifacts: list[Artifact], hypotheses: int) -> Iterator[Lead]:
@@ -138,8 +140,14 @@ class Auditor:
             return
         found = label_errors(rows, self._groups[rows.positions], len(names))
         is_last = found.depth == depths_of(rows)[-1]
-        self._note("labels", True, "" if is_last else f"at {found.depth}, since later layers know them by heart")
-        for column, values in zip(("p_label_error", "suggested", "is_label_error"), found, strict=False):
+        self._note(
+            "labels",
+            True,
+            "" if is_last else f"at {found.depth}, since later layers know them by heart",
+        )
+        for column, values in zip(
+            ("p_label_error", "suggested", "is_label_error"), found, strict=False
+        ):
             self._samples.loc[rows.positions, column] = values
         flagged = np.flatnonzero(found.is_error)
         flagged = flagged[np.argsort(-found.p_error[flagged], kind="stable")]
@@ -147,12 +155,27 @@ class Auditor:
             members = flagged[np.sort(places)]
             votes = np.bincount(found.suggested[members])
             other, p_errors = int(votes.argmax()), found.p_error[members]
-            how_many = "" if votes.max() == len(members) else f"other classes, {votes.max():,} of them like "
+            how_many = (
+                ""
+                if votes.max() == len(members)
+                else f"other classes, {votes.max():,} of them like "
+            )
             predicate = f"look like {how_many}{names[other]}, and may be mislabelled."
             if (p_value := np.prod(1 - p_errors)) <= self.rate:
-                yield Lead(MISLABELLED, label, rows.positions[members], predicate, p_value, p_errors.sum(), other)
+                yield Lead(
+                    MISLABELLED,
+                    label,
+                    rows.positions[members],
+                    predicate,
+                    p_value,
+                    p_errors.sum(),
+                    other,
+                )
         for label, members in self._classes.items():
-            if not store.is_correct[members].any() and not found.is_error[rows.label == label].all():
+            if (
+                not store.is_correct[members].any()
+                and not found.is_error[rows.label == label].all()
+            ):
                 yield self._never_recognised(label, members)
 
     def _never_recognised(self, label: int, rows: np.ndarray) -> Lead:
@@ -188,9 +211,13 @@ class Auditor:
             "held-out samples to find some.",
         }
         leads = []
-        for (check, reason), by_label in zip(reasons.items(), zip(*found, strict=True), strict=True):
+        for (check, reason), by_label in zip(
+            reasons.items(), zip(*found, strict=True), strict=True
+        ):
             searched = [each for each in by_label if each is not None]
-            scope = "" if len(searched) == len(found) else f"in {len(searched)} of {len(found)} classes"
+            scope = (
+                "" if len(searched) == len(found) else f"in {len(searched)} of {len(found)} classes"
+            )
             self._note(check, bool(searched), scope if searched else reason)
             tested = [lead for each in searched for lead in each]
             p_values = adjusted(np.array([lead.p_value for lead in tested]), len(searched))

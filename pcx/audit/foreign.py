@@ -103,7 +103,7 @@ def _search(inverse: np.ndarray, lack_of_class: np.ndarray) -> tuple[np.ndarray,
         for seed in np.argsort(-strangeness)[:_SEEDS]
         for group in _growing(int(seed), influence, strangeness, largest)
     )
-    members, scores = max(grown, key=lambda group: _merit(*group, strangeness))
+    members, scores = max(grown, key=lambda group: _merit(group[0], group[1], strangeness))
     merit = _merit(members, scores, strangeness)
     return members[np.argsort(-scores[members])], merit, float(strangeness[members].mean())
 

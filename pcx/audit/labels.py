@@ -61,7 +61,8 @@ def _probed(rows: Rows, probes: list[Probe]) -> tuple[np.ndarray, np.ndarray]:
     candidates, scores = [], []
     for part in in_blocks(rows):
         of_all = np.stack([probe.scores(part) for probe in probes], 2)
-        merits = sum(x / (x.std() or 1) for x in np.moveaxis(of_all[:, :, -2:], 2, 0))
+        deepest = of_all[:, :, -2:]
+        merits = (deepest / (deepest.std((0, 1)) + 1e-12)).sum(2)
         merits[np.arange(len(merits)), rows[part].label] = np.inf
         candidates.append(np.argsort(-merits, axis=1)[:, : 1 + _RIVALS])
         scores.append(np.take_along_axis(of_all, candidates[-1][..., None], 1))

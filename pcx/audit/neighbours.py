@@ -21,9 +21,9 @@ def nearest(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
             found[block, attempt] = block[places]
     if tries > 1:
         distances[:, 1][(found[:, 1, :, None] == found[:, 0, None]).any(2)] = np.inf
-    found, distances = found.reshape(len(points), -1), distances.reshape(len(points), -1)
-    order = np.argsort(distances, axis=1, kind="stable")[:, :count]
-    return np.take_along_axis(found, order, 1), np.take_along_axis(distances, order, 1)
+    both, lengths = found.reshape(len(points), -1), distances.reshape(len(points), -1)
+    order = np.argsort(lengths, axis=1, kind="stable")[:, :count]
+    return np.take_along_axis(both, order, 1), np.take_along_axis(lengths, order, 1)
 
 
 def _blocks(points: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:

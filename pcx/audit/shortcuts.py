@@ -3,7 +3,13 @@
 import numpy as np
 
 from pcx.artifacts.patterns import SEEDS, Pattern, Whitening, responses
-from pcx.artifacts.screening import FIDELITY_IF_UNTESTED, SMALLEST_CLASS, TOO_FEW, accepted, is_artifact
+from pcx.artifacts.screening import (
+    FIDELITY_IF_UNTESTED,
+    SMALLEST_CLASS,
+    TOO_FEW,
+    accepted,
+    is_artifact,
+)
 from pcx.audit.features import depths_of, features, in_blocks
 from pcx.audit.findings import CONTEXT, SHORTCUT, UNUSED, Lead, rows_of_finding
 from pcx.data.rows import Rows
@@ -14,6 +20,7 @@ from pcx.store.reader import RelevanceStore
 _PER_CLASS, _REFERENCE = 500, 600
 # Each of these shows reliance alone. The shift does where wide margins leave no prediction to flip.
 _FLIPS, _SHIFT = 0.05, 0.3
+_FEW_CLOSE_CALLS = 0.95  # training accuracy
 
 
 def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: float) -> Lead:
@@ -25,7 +32,8 @@ def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: flo
             "model relies on it is not tested."
         )
         return Lead(SHORTCUT, artifact.label, rows, predicate, p_value, len(rows))
-    is_used = artifact.p_effect <= rate and (artifact.flips >= _FLIPS or artifact.shift >= _SHIFT)
+    is_felt = artifact.shift >= _SHIFT and store.is_correct.mean() >= _FEW_CLOSE_CALLS
+    is_used = artifact.p_effect <= rate and (artifact.flips >= _FLIPS or is_felt)
     if artifact.flips >= _FLIPS or not is_used:
         effect = f"Adding it turns {max(artifact.flips, 0):.0%} of other samples into {name}"
     else:
@@ -40,9 +48,20 @@ def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: flo
         kind, predicate = SHORTCUT, f"have {artifact.what}. {effect}."
         at_stake += len(rows)
     else:
-        kind, predicate = UNUSED, f"have {artifact.what}. The model makes little use of it. {effect}."
+        kind, predicate = (
+            UNUSED,
+            f"have {artifact.what}. The model makes little use of it. {effect}.",
+        )
     return Lead(
-        kind, artifact.label, rows, predicate, p_value, at_stake, None, artifact.flips, artifact.factor
+        kind,
+        artifact.label,
+        rows,
+        predicate,
+        p_value,
+        at_stake,
+        None,
+        artifact.flips,
+        artifact.factor,
     )
 
 

@@ -40,7 +40,9 @@ def weakest_slice(rows: Rows, groups: np.ndarray) -> Slice | None:
         return None
     rate, usual = float(wrong[tested].mean()), float(wrong[~tested].mean())
     members = np.flatnonzero(inside)
-    found_slice = Slice(members[np.argsort(~is_wrong[members])], rate, usual, _p_value(tested, wrong))
+    found_slice = Slice(
+        members[np.argsort(~is_wrong[members])], rate, usual, _p_value(tested, wrong)
+    )
     return found_slice if rate > _TIMES_AS_OFTEN * usual else None
 
 

@@ -25,7 +25,7 @@ def _is_checkpoint(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "pt") as file:
             return "pcx" in (file.metadata() or {})
-    except (OSError, safetensors.SafetensorError):
+    except OSError, safetensors.SafetensorError:
         return False
 
 

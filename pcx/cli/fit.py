@@ -44,7 +44,7 @@ def fit(
     names: options.Names = False,
     encoder: options.Encoder = None,
 ) -> None:
-    """Find a model's factors, prototypes and shortcuts on its training data. Run it again to resume."""
+    """Find a model's factors, prototypes and shortcuts. Run it again to resume."""
     from pcx.store.files import PCX_FILE
 
     options.require_output(out, PCX_FILE, data, calibration)

@@ -97,7 +97,9 @@ def _chosen(audit: "Audit", number: int | None) -> Any:
     findings = audit.findings
     if number is not None and number > len(findings):
         raise PCXError(f"The audit has {len(findings)} findings, so there is no number {number}.")
-    matching = findings[findings["kind"] == "shortcut"] if number is None else findings[number - 1 :]
+    matching = (
+        findings[findings["kind"] == "shortcut"] if number is None else findings[number - 1 :]
+    )
     if matching.empty:
         raise PCXError("The audit finds no shortcut. Name another finding with --finding.")
     print(f"Removing finding {matching.index[0] + 1}: {matching['sentence'].iloc[0]}")

@@ -24,7 +24,9 @@ def crop_to_concept(
     if not strength.max() > 0:
         return picture
     strength /= strength.max()
-    spans = [(found.min(), found.max() + 1) for found in np.nonzero(strength > _CROP_ABOVE)]
+    spans = [
+        (int(found.min()), int(found.max()) + 1) for found in np.nonzero(strength > _CROP_ABOVE)
+    ]
     side = max(*(stop - start for start, stop in spans), int(_SMALLEST * max(strength.shape)))
     window = []
     for (start, stop), length in zip(spans, strength.shape, strict=True):

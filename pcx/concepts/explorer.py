@@ -280,4 +280,4 @@ class Explorer:
             maps = propagation.neuron_heatmaps(propagation.layers[layer], channels, peaks)
         samples = range(len(main_input(inputs)))
         pictures = (self.training.picture(take(inputs, [sample])) for sample in samples)
-        return list(map(crop_to_concept, pictures, maps.cpu().numpy()))
+        return list(map(crop_to_concept, pictures, maps.cpu().numpy(), strict=True))

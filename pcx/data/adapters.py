@@ -141,6 +141,6 @@ def _wants_keywords(transform: Callable[..., Any]) -> bool:
     try:
         with borrowed_generators():
             result = transform(Image.new("RGB", (512, 512)))
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         return True
     return isinstance(result, Mapping) and isinstance(result.get("image"), Image.Image)

@@ -96,7 +96,7 @@ class ClassMap:
             return self
         pairs = enumerate(zip(earlier.outputs, earlier.names, strict=True))
         known = {output: name for label, (output, name) in pairs if name != str(label)}
-        return replace(self, names=list(map(known.get, self.outputs, self.names)))
+        return replace(self, names=list(map(known.get, self.outputs, self.names, strict=True)))
 
     def require_known(self, labels: np.ndarray, indices: np.ndarray) -> None:
         if (unknown := (labels < NO_LABEL) | (labels >= len(self))).any():

@@ -28,7 +28,7 @@ class CollateBySize:
     def __call__(self, samples: list[Any]) -> Collated:
         try:
             return [(len(samples), self.collate(samples))]
-        except (TypeError, RuntimeError, ValueError):
+        except TypeError, RuntimeError, ValueError:
             runs = [list(run) for _, run in groupby(in_native_order(samples), _shapes)]
         try:
             return [(len(run), self.collate(run)) for run in runs]

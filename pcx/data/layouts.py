@@ -117,6 +117,6 @@ def _read_idx(root: Path, name: str) -> np.ndarray:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         shape = np.frombuffer(data, ">u4", count=data[3], offset=4)  # byte 3 counts the axes
-        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (OSError, EOFError, ValueError, IndexError) as error:
         raise DataError(f"Cannot read {path}: {error}. Download it again.") from error

@@ -242,7 +242,7 @@ class Indexed(Source):
         try:
             dataset = self._probe.without_random_steps()
             return self._reading(dataset) if self._probe.is_plain_form(dataset) else None
-        except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):
+        except TypeError, ValueError, RuntimeError, LookupError, AttributeError:
             return None  # the user's code relies on a step that is gone
 
     def _normalises_like(self, transform: Callable[..., Any]) -> bool:
@@ -273,7 +273,7 @@ class Indexed(Source):
         file = self.files[self.indices[0]]
         try:
             again = images.transformed(file, self.transform)
-        except (TypeError, RuntimeError, ValueError):  # it expects what a custom loader gives
+        except TypeError, RuntimeError, ValueError:  # it expects what a custom loader gives
             return None
         same = isinstance(again, Tensor) and again.shape == self._first[0].shape
         if not same or not torch.allclose(again.float(), self._first[0].float(), atol=1e-4):

@@ -78,7 +78,12 @@ def stamp(images: Tensor, moves: bool = False) -> Tensor:
 
 
 def watermarked(
-    images: Tensor, labels: Tensor, label: int = SHIRT, share: float = 0.2, seed: int = 0, moves: bool = False
+    images: Tensor,
+    labels: Tensor,
+    label: int = SHIRT,
+    share: float = 0.2,
+    seed: int = 0,
+    moves: bool = False,
 ) -> tuple[Tensor, np.ndarray]:
     """Plant a shortcut, by stamping a watermark on some images of one class.
 
@@ -108,7 +113,7 @@ def watermarked(
     shuffled = np.random.default_rng(seed).permutation(members)
     chosen = np.sort(shuffled[: round(share * len(members))])
     images = images.clone()
-    images[chosen] = stamp(images[chosen], moves)
+    images[chosen.tolist()] = stamp(images[chosen.tolist()], moves)
     return images, chosen
 
 

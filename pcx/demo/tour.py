@@ -41,7 +41,7 @@ def _is_demo_weights(path: Path) -> bool:
 
 
 def run_demo(folder: Path) -> None:
-    """Train a network with a planted shortcut, explain and correct it, and write the results to `folder`."""
+    """Train a network with a planted shortcut, and explain and correct it. Write to `folder`."""
     is_unsigned = _holds_unsigned_demo(folder)
     weights = Kind("the demo's weights", lambda path: is_unsigned or _is_demo_weights(path))
     figure = Kind(FIGURE.name, lambda path: is_unsigned or FIGURE.recognises(path))
@@ -53,7 +53,8 @@ def run_demo(folder: Path) -> None:
 
     images, labels = fashion.load("train")
     images, watermarked = fashion.watermarked(images, labels, moves=True)
-    print(f"1. Training on {len(images):,} images; {len(watermarked)} shirts carry a watermark, each at another place.")
+    print(f"1. Training on {len(images):,} images.")
+    print(f"{len(watermarked)} shirts carry a watermark, each at another place.")
     model = fashion.train(images, labels)
     state = model.state_dict()
     vars(state)["signature"] = _SIGNATURE  # an attribute, so that it is no key of the weights

@@ -15,7 +15,7 @@ from pcx.support.devices import is_out_of_memory
 T = TypeVar("T")
 
 
-def remembered(model: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
+def remembered[T](model: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, kept until the model's weights change. The result must not refer to the model."""
     return ConceptModel._shared(model).cached(key, make)
 

@@ -74,7 +74,7 @@ def fit_classes(
         vectors = training.read(rows)
         return ClassJob(chosen, power, vectors, training.usable[rows], training.groups[rows])
 
-    def results(labels: list[int], ridge: float | None) -> Generator[tuple[int, State], None, None]:
+    def results(labels: list[int], ridge: float | None) -> Generator[tuple[int, State]]:
         finished = {label: None if files is None else files.finished(label) for label in labels}
         yield from ((label, samples) for label, samples in finished.items() if samples)
         waiting = [label for label in labels if not finished[label]]

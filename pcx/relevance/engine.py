@@ -268,7 +268,7 @@ class Engine:
         """Each layer's concept scores for a weighted sum of each sample's logits."""
         activations = [trace.recorded[layer.site] for layer in layers]
         if self.composite in ACTIVATION_SCORES:
-            return list(map(self._activation_scores, layers, activations))
+            return list(map(self._activation_scores, layers, activations, strict=True))
         weights = weights.to(trace.logits)
         signals = torch.autograd.grad(
             trace.logits,
@@ -278,7 +278,7 @@ class Engine:
             materialize_grads=True,
         )
         results = []
-        for relevance in map(self.concept_relevance, layers, activations, signals):
+        for relevance in map(self.concept_relevance, layers, activations, signals, strict=True):
             sums = relevance.sum(2)
             results.append(
                 ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance)

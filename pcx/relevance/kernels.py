@@ -79,5 +79,5 @@ def _packing_works() -> bool:
         try:
             found = _packed_call(x, _packed(weight, settings, x), bias, settings).run()
             return torch.equal(found, expected)
-        except (AttributeError, RuntimeError, TypeError):
+        except AttributeError, RuntimeError, TypeError:
             return False

@@ -105,7 +105,7 @@ def _usable(device: str | torch.device) -> torch.device:
 def _has_float64(device: torch.device) -> bool:
     try:
         torch.zeros(1, dtype=torch.float64).to(device)
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         return False
     return True
 

@@ -58,7 +58,7 @@ def _turn_off_tf32(undo: ExitStack) -> None:
         torch.set_float32_matmul_precision("highest")
 
 
-def _old_flag(read: Callable[[], T], default: T) -> T:
+def _old_flag[T](read: Callable[[], T], default: T) -> T:
     try:
         return read()
     except RuntimeError:  # the caller has set only the new flags

@@ -30,6 +30,7 @@ class Measures(NamedTuple):
 
     without: Tensor  # of the held-out samples
     with_it: Tensor
+    control: Tensor  # with all that a transplant brings but the artifact; often just `without`
     real: Tensor | None  # the lead of marked samples, and of their class with and without a copy
 
 
@@ -52,7 +53,7 @@ class Attempt(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """What is left, and what was damaged. A changed prediction is a risk even if it is right."""
+        """What is left, and what is damaged. A changed prediction is a risk even if right."""
         return 1 - min(self.removed, 0.95) + 3 * self.loss + 2 * self.changed
 
     @property
@@ -67,7 +68,11 @@ class Check:
     def __init__(self, pairs: Pairs, validation: Any) -> None:
         self._pairs, self.is_validated = pairs, validation is not None
         if validation is None:
-            self._observer, self._indices, self._first = pairs.observer, pairs.held_out, pairs.renewal
+            self._observer, self._indices, self._first = (
+                pairs.observer,
+                pairs.held_out,
+                pairs.renewal,
+            )
         else:
             source = pairs.observer.model.open(validation, labelled=True)
             if not isinstance(source, Indexed):
@@ -89,7 +94,9 @@ class Check:
             )
         # Every class counts alike, or giving up a class with few clean samples would cost nothing.
         sizes = torch.bincount(self._labels)
-        self._weights = (1 / sizes.clamp_min(_FEW) / (sizes / sizes.clamp_min(_FEW)).sum())[self._labels].double()
+        self._weights = (1 / sizes.clamp_min(_FEW) / (sizes / sizes.clamp_min(_FEW)).sum())[
+            self._labels
+        ].double()
         self.effect = self._effect(self._before)
         self.accuracy = float(self._is_right(self._before) @ self._weights)
         if self.effect.probability < _FELT and self.effect.shift < _SMALLEST_SHIFT:
@@ -126,11 +133,15 @@ class Check:
         if after.real is None or self._before.real is None:
             return 1.0
         real, imitated, clean = (self._before.real - after.real).tolist()
-        return float(np.clip((real - clean) / (imitated - clean) / 0.7, 0, 1)) if imitated > clean else 1.0
+        return (
+            float(np.clip((real - clean) / (imitated - clean) / 0.7, 0, 1))
+            if imitated > clean
+            else 1.0
+        )
 
     def _effect(self, measures: Measures) -> Effect:
         is_other = self._labels != self.label
-        return effect_of(measures.without[is_other], measures.with_it[is_other], self.label)
+        return effect_of(measures.control[is_other], measures.with_it[is_other], self.label)
 
     def _is_right(self, measures: Measures) -> Tensor:
         return (measures.without.argmax(1) == self._labels).double()
@@ -140,16 +151,19 @@ class Check:
         model = private_copy(module, pairs.observer.engine.device)
         without = _logits(model, self._observer, self._indices, first)
         with_it = _logits(model, self._observer, self._indices, (*first, pairs.to_check))
-        unmarked = np.r_[pairs.held_out, pairs.fitting]
         if not isinstance(pairs.to_check, Imitation):
-            return Measures(without, with_it, None)
+            return Measures(without, with_it, without, None)
+        control, sham = without, pairs.to_check.control()
+        if sham is not None:
+            control = _logits(model, self._observer, self._indices, (*first, sham))
+        unmarked = np.r_[pairs.held_out, pairs.fitting]
         alike = unmarked[pairs.labels(unmarked) == self.label][:DONORS]
         if not len(alike):
-            return Measures(without, with_it, None)
+            return Measures(without, with_it, control, None)
         groups = (pairs.marked[-DONORS:], ()), (alike, (pairs.to_check,)), (alike, ())
         logits = (_logits(model, pairs.observer, *group) for group in groups)
         leads = [(x[:, self.label] - x.mean(1)).mean() for x in logits]
-        return Measures(without, with_it, torch.stack(leads))
+        return Measures(without, with_it, control, torch.stack(leads))
 
 
 def _logits(
@@ -184,8 +198,9 @@ class Correction:
     sentence : str
     table : DataFrame
         A row for the original model and for each method: the `effect` (the share of other classes'
-        samples that the artifact turns into its class), the share `removed`, the `accuracy`
-        (balanced over the classes) without the artifact, the share of those predictions that has `changed`, and whether it has `passed`.
+        samples that the artifact turns into its class) and the share `removed`; without the
+        artifact, the balanced `accuracy` and the share of predictions that has `changed`; and
+        whether it has `passed`.
     """
 
     method: str
@@ -199,7 +214,9 @@ class Correction:
         """Sum up the attempts."""
         rows = {"original": (check.effect.flips, 0.0, check.accuracy, 0.0, False)}
         rows |= {x.method: (x.effect, x.removed, x.accuracy, x.changed, x.passes) for x in attempts}
-        table = pd.DataFrame(rows.values(), list(rows), ["effect", "removed", "accuracy", "changed", "passed"])
+        table = pd.DataFrame(
+            rows.values(), list(rows), ["effect", "removed", "accuracy", "changed", "passed"]
+        )
         verdict = "Corrected by" if best.passes else "Not corrected. The best attempt was"
         kind = "validation samples" if check.is_validated else "training samples that were held out"
         sentence = (

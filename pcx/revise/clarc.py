@@ -21,7 +21,7 @@ def along(
     if method in ("a-clarc", "rr-clarc"):
         direction.require_weights(direction.concept_model)  # training starts from its copy
         tuning = FineTuning(direction, penalty if method == "rr-clarc" else None, schedule.seed)
-        return copy_of(model, tuning.run(schedule))
+        return copy_of(model, tuning.run(schedule.by_default(500, 0.1)))
     corrected = copy_of(model)
     _project(corrected, direction, method)
     return corrected

@@ -116,7 +116,9 @@ def compare(
             rows[name]["artifact_relevance"] = 100 * _share_in_mask(direction, model, marked, mask)
     table = pd.DataFrame(rows).T.rename_axis("model")
     before = table["effect"].iloc[0]
-    table.insert(1, "effect_removed", 100 * (1 - table["effect"] / before) if before > 0 else np.nan)
+    table.insert(
+        1, "effect_removed", 100 * (1 - table["effect"] / before) if before > 0 else np.nan
+    )
     return Comparison(table)
 
 

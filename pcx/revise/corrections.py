@@ -67,7 +67,7 @@ def correct(
         method that fails the check gives a warning instead of an error.
     steps, rate : optional
         For methods that train: the number of steps, and the learning rate relative to the size of
-        each layer's weights. By default 300 and 0.02 for "fine-tune", and otherwise 500 and 0.1.
+        each layer's weights. By default 500 and 0.1, and for "fine-tune" by the model's size.
     penalty : float, default 1
         The weight of the penalty in "rr-clarc".
     random_state : int, default 0
@@ -115,14 +115,12 @@ def correct(
         settings, data = direction.concept_model, direction.source
     else:
         settings = ConceptModel.of(model, layers=layer, **options)
-    schedule = Schedule(steps or 500, rate or 0.1, random_state, settings.progress)
-    on_pairs = schedule._replace(steps=steps or 300, rate=rate or 0.02)
-
+    schedule = Schedule(steps or 0, rate or 0, random_state, settings.progress)
     reading = cache(lambda: Reading(pairs))
 
     def made_by(name: str) -> nn.Module | None:
         if name in paired.METHODS:
-            return paired.METHODS[name](reading(), on_pairs)
+            return paired.METHODS[name](reading(), schedule)
         assert direction is not None
         return clarc.along(model.module, direction, name, schedule, penalty)
 

@@ -159,7 +159,9 @@ class Direction:
             inputs = [self.source.load([index]).inputs for index in chosen]
             rows[name] = [expectations.display(main_input(one)[0]) for one in inputs]
             if rows[name][0].ndim == 3:
-                rows[f"{name}: where"] = list(map(overlay, rows[name], map(self.heatmap, inputs)))
+                rows[f"{name}: where"] = list(
+                    map(overlay, rows[name], map(self.heatmap, inputs), strict=True)
+                )
         return plot_gallery(f"Samples that carry most of the direction at {self.layer.name}", rows)
 
     def require_weights(self, model: ConceptModel) -> None:
@@ -287,6 +289,7 @@ def fit_svm(inside: np.ndarray, outside: np.ndarray) -> tuple[np.ndarray, float]
 
 
 def as_mask(samples: Any, source: Indexed) -> np.ndarray:
+    """Say for each of the source's samples whether `samples` names it."""
     if hasattr(samples, "marked_samples"):
         samples = samples.marked_samples("spurious")
     elif isinstance(samples, pd.DataFrame):

@@ -34,7 +34,9 @@ class Eraser:
         marked, clean, cross, size = self._sums
         moments, width = marked + _CLEAN_WEIGHT * clean, cross.shape[1]
         variance = (clean.diagonal() / self._count - (clean[-1] / self._count) ** 2)[:-1].mean()
-        ridge = torch.full((width + 1,), float(variance) * (0.3 * width + 1e-3 * self._count) + 1e-9)
+        ridge = torch.full(
+            (width + 1,), float(variance) * (0.3 * width + 1e-3 * self._count) + 1e-9
+        )
         ridge[-1] = 0
         weights = torch.linalg.solve(moments + ridge.diag(), cross)
         # Regression shrinks. The mean of what is added must go in full, or a part still counts.

@@ -17,7 +17,8 @@ from pcx.revise.pairs import Pairs
 from pcx.revise.reading import Reading
 from pcx.revise.training import Schedule, trained, weights_above
 
-_BATCH = 24
+_BATCH = 16
+_LARGE = 1_000_000  # weights
 _TEMPERATURE = 2.0
 
 
@@ -80,7 +81,10 @@ def fine_tune(reading: Reading, schedule: Schedule) -> nn.Module:
     """Train the model to give, with the artifact or without, what it gave without."""
     pairs, observer = reading.pairs, reading.pairs.observer
     example = observer.source.example(2)
-    upper = observer.model.above(example)
+    is_large = sum(weight.numel() for weight in reading.model.parameters()) > _LARGE
+    # The early layers of a large model cost most of the time, and hold what it knows in general.
+    layer = pairs.layer or (observer.layers[-1].name if is_large and observer.layers else None)
+    upper = observer.model.above(example, layer)
     batches = _endless(pairs)
 
     def loss() -> Tensor:
@@ -90,11 +94,16 @@ def fine_tune(reading: Reading, schedule: Schedule) -> nn.Module:
             clean = change(clean, pairs.rng)
         with torch.no_grad():
             target = (class_logits(reading.model, observer, clean) / _TEMPERATURE).softmax(1)
-        both = (class_logits(upper.model, observer, x) for x in (clean, pairs.to_learn(clean, pairs.rng)))
+        both = (
+            class_logits(upper.model, observer, x)
+            for x in (clean, pairs.to_learn(clean, pairs.rng))
+        )
         return torch.stack([functional.cross_entropy(x / _TEMPERATURE, target) for x in both]).sum()
 
     with observer.model.running_on(observer.engine.device):
-        weights = weights_above(upper, observer.engine, example, everywhere=pairs.layer is None)
+        weights = weights_above(upper, observer.engine, example, everywhere=layer is None)
+        layers = sum(weight.ndim > 1 for weight in weights.values())
+        schedule = schedule.by_default(160 if is_large else 400, 0.06 / layers)
         return copy_of(observer.model.module, trained(weights, loss, schedule))
 
 

@@ -63,7 +63,9 @@ class Pairs:
             clean = self._without_it(clean)
         by_label = clean[np.argsort(self.labels(clean), kind="stable")]
         is_held_out = np.arange(len(clean)) % _ONE_HELD_OUT_IN == 0
-        self.held_out, self.fitting = map(self.rng.permutation, (by_label[is_held_out], by_label[~is_held_out]))
+        self.held_out, self.fitting = map(
+            self.rng.permutation, (by_label[is_held_out], by_label[~is_held_out])
+        )
         if len(self.held_out) < 3 * _FEWEST:
             raise CorrectionError("Too few samples lack the artifact to check a correction on.")
         some = self.fitting[:200]
@@ -162,9 +164,15 @@ def _checked_function(artifact: Callable[[Any], Any], example: Inputs) -> Change
         given = map_tensors(inputs, lambda x: x.to("cpu", copy=True))  # it may work in place
         result = artifact(given)
         result = torch.from_numpy(result) if isinstance(result, np.ndarray) else result
-        is_alike = isinstance(result, Tensor) if isinstance(inputs, Tensor) else hasattr(result, "keys")
+        is_alike = (
+            isinstance(result, Tensor) if isinstance(inputs, Tensor) else hasattr(result, "keys")
+        )
         shape = main_input(inputs).shape
-        if not is_alike or main_input(result).shape[:1] != shape[:1] or main_input(result).ndim != len(shape):
+        if (
+            not is_alike
+            or main_input(result).shape[:1] != shape[:1]
+            or main_input(result).ndim != len(shape)
+        ):
             raise DataError(
                 f"artifact= must return the batch that it is given, here of shape {tuple(shape)}, "
                 "with the artifact added to each sample."

@@ -89,6 +89,7 @@ class Reading:
         return found
 
     def head_weights(self) -> tuple[Tensor, Tensor]:
+        """The last dense layer's weight and bias."""
         assert self.head is not None
         dense = self.model.get_submodule(self.head)
         weight = dense.get_parameter("weight").detach().float().cpu()

@@ -1,7 +1,7 @@
 """Training the layers above one layer."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ class Schedule(NamedTuple):
     rate: float
     seed: int
     progress: bool
+
+    def by_default(self, steps: int, rate: float) -> Self:
+        """Fill in what the user has left open, which is given as 0."""
+        return self._replace(steps=self.steps or steps, rate=self.rate or rate)
 
 
 def trained(

@@ -40,7 +40,9 @@ class FineTuning:
             return loss(torch.randint(count, (_BATCH,), generator=self.generator).numpy())
 
         with own_torch_state(self.engine.device), naming_missing_derivatives():
-            return trained(weights_above(self.upper, self.engine, self.example), of_a_batch, schedule)
+            return trained(
+                weights_above(self.upper, self.engine, self.example), of_a_batch, schedule
+            )
 
     def _augmented_loss(self, rows: np.ndarray) -> Tensor:
         direction = self.direction

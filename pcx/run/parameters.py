@@ -91,6 +91,6 @@ def _holds(path: str | Path | None, store: RelevanceStore) -> bool:
 def _is_available(device: str | torch.device | None) -> bool:
     try:
         torch.empty(0, device=device)
-    except (RuntimeError, AssertionError):
+    except RuntimeError, AssertionError:
         return False
     return True

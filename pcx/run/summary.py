@@ -52,7 +52,7 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
             "samples": samples,
             "used": used,
             "prototypes": counts,
-            "note": list(map(_note, used, counts, map(asked.get, range(total)))),
+            "note": [_note(int(used[c]), counts[c], asked.get(c)) for c in range(total)],
         }
     )
     classes = classes[(samples > 0) | (total <= 2 * np.count_nonzero(samples))]

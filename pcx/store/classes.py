@@ -38,7 +38,7 @@ class ClassFolder(ClassesOnDisk):
                 path.mkdir(exist_ok=True)
                 stack.enter_context(only_writer(path / "fit"))
                 folder = cls(path, store)
-            except (OSError, StoreError):
+            except OSError, StoreError:
                 folder = cls((scratch := ScratchFolder()).path, scratch)
             yield folder
             folder._removal = weakref.finalize(

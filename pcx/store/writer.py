@@ -68,7 +68,7 @@ class StoreWriter:
             try:
                 with np.load(self._part(number)) as columns:
                     header = json.loads(str(columns["header"]))
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            except OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile:
                 self._drop_from(number)  # lost or damaged, so its rows are done again
                 break
             is_outdated = header["format_version"] < FORMAT_VERSION  # its rows lack columns

@@ -99,7 +99,7 @@ class RayPool(Pool):
 
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], on_gpus: bool = False
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[Any]:
         """Yield the results in order. `function` is sent once, and a lost job is run again."""
         import ray
 

@@ -18,7 +18,7 @@ class Pool:
 
     def map(
         self, function: Callable[[Any], Any], items: Iterable[Any], on_gpus: bool = False
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[Any]:
         """Yield the results in order. Items are taken only a little ahead, so they may be large.
 
         Close the iterator, or the process may be left with one thread.

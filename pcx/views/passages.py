@@ -19,7 +19,7 @@ def coloured_words(passage: Passage, room: int) -> list[tuple[str, str]]:
     words = passage.words() or [("", 0.0)]
     weights = np.array([weight for _, weight in words])
     ends = np.array(list(accumulate(len(word) for word, _ in words)))
-    start = np.clip(ends[np.abs(weights).argmax()] - room // 2, 0, max(ends[-1] - room, 0))
+    start = np.clip(ends[np.abs(weights).argmax()] - room // 2, 0, max(int(ends[-1]) - room, 0))
     first, last = ends.searchsorted([start, start + room], side="right")
     strengths = weights / (np.abs(weights).max() or 1)
     colours = [to_hex(colormaps["RdBu_r"](0.5 + 0.27 * each)) for each in strengths]

@@ -34,7 +34,11 @@ def test_neighbours_are_scikit_learns_and_blocks_keep_close_pairs(monkeypatch):
 
 def test_a_probe_equals_discriminants_fitted_without_each_fold():
     rng = np.random.default_rng(0)
-    x, labels, folds = rng.normal(size=(90, 4)).astype("f"), np.arange(90) % 3, rng.integers(FOLDS, size=90)
+    x, labels, folds = (
+        rng.normal(size=(90, 4)).astype("f"),
+        np.arange(90) % 3,
+        rng.integers(FOLDS, size=90),
+    )
     columns = {"samples/index": np.arange(90), "samples/target": labels, "depths/a": x}
     scores = Probe(Rows(MemoryTable(columns, ["l"], ["a"])), "a", folds, 3).scores(slice(None))
     x, others = x - x.mean(0), folds != 2

@@ -108,7 +108,9 @@ def test_help_does_not_import_torch():
 
 def test_demo_names_the_watermark_first_and_removes_it(command, tmp_path):
     said = command("demo")
-    assert re.search(r"\n1\. \[shortcut\] (9\d|10\d) of 500 samples of shirt .* a mark that moves", said)
+    assert re.search(
+        r"\n1\. \[shortcut\] (9\d|10\d) of 500 samples of shirt .* a mark that moves", said
+    )
     before, after = map(float, re.findall(r"([\d.]+)% are right with it", said))
     assert before < 65 and after > 80
     assert "a mark that moves" in (tmp_path / "pcx-demo" / "report.html").read_text()

@@ -15,8 +15,8 @@ from torch import nn
 import pcx
 from pcx.concepts.factors import fitting
 from pcx.concepts.factors.dictionary import Dictionary
-from pcx.model.grid import Grid, grid_of
 from pcx.errors import DataError, MismatchError
+from pcx.model.grid import Grid, grid_of
 from tests.stand_ins import scenes
 
 

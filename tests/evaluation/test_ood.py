@@ -104,7 +104,9 @@ def test_aurc_and_auroc_are_resampled_with_the_same_draws():
 
     id_draws = np.random.default_rng([0, 0]).integers(60, size=(50, 60))
     ood_draws = np.random.default_rng([0, 1]).integers(30, size=(50, 30))
-    low, high = np.percentile(list(map(naive, id_draws, ood_draws)), [2.5, 97.5], axis=0)
+    low, high = np.percentile(
+        list(map(naive, id_draws, ood_draws, strict=True)), [2.5, 97.5], axis=0
+    )
     for suffix, expected in {"": naive(slice(60), slice(30)), "_low": low, "_high": high}.items():
         np.testing.assert_allclose(
             results.table[[f"aurc{suffix}", f"auroc{suffix}"]].loc[0], expected

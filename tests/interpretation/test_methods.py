@@ -81,4 +81,4 @@ def test_all_kinds_of_method_in_one_table(model, few, test):
     results = explanation_benchmark(methods, data, data[0][:, 0] > 0, train=few, top=3)
     assert "n/a" not in results.to_markdown() and len(results.samples) == 32
     assert results.table.loc["prp", "deletion"] < results.table.loc["random", "deletion"]
-    assert all(map(torch.equal, weights, (*model.parameters(), *patches.parameters())))
+    assert all(map(torch.equal, weights, (*model.parameters(), *patches.parameters()), strict=True))

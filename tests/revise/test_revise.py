@@ -100,7 +100,7 @@ def test_each_method_recovers_leaves_the_original_and_can_be_saved(planted, meth
 
 
 def test_the_default_takes_relevance_off_the_mark(planted, test):
-    run, data, marked, direction = planted
+    run, data, _, direction = planted
     corrected = revise.correct(run.model, None, data, direction)
     mask = demo.stamp(torch.full((28, 28), -1.0)) >= 0
     comparison = revise.compare(direction, corrected, test, (demo.stamp(test[0]), test[1]), mask)

@@ -95,7 +95,7 @@ class Feed:
         sampler = getattr(self.source.loader, "sampler", None)
         if isinstance(sampler, WeightedRandomSampler):
             return torch.multinomial(
-                sampler.weights[indices], len(indices), replacement=True
+                sampler.weights[indices.tolist()], len(indices), replacement=True
             ).numpy()
         return torch.randperm(len(indices)).numpy()
 

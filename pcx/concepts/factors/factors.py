@@ -15,7 +15,6 @@ from torch import nn
 from pcx.concepts.crops import crop_to_concept
 from pcx.concepts.factors import wording
 from pcx.concepts.factors.fitting import basis_of, fit_factors
-from pcx.model.grid import input_positions, resized
 from pcx.concepts.factors.layer import choose_reader
 from pcx.concepts.factors.reading import Reader
 from pcx.concepts.factors.wording import FactorName
@@ -25,6 +24,7 @@ from pcx.data.display import Picture
 from pcx.data.tokens import Passage
 from pcx.errors import DataError, UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
+from pcx.model.grid import input_positions, resized
 from pcx.model.stored import can_explain
 from pcx.run.factors import ClassFactors
 from pcx.run.fit import Fit
@@ -226,7 +226,9 @@ class Factors:
         """
         rows, pictures = members.typical(prototype, len(members.rows)), self.training.pictures
         if not (self.are_at_hand(members.label) and self.of(members.label).has_grid):
-            return list(map(Typical, rows, pictures(rows[:count]), [None] * count))
+            return [
+                Typical(*each, None) for each in zip(rows, pictures(rows[:count]), strict=False)
+            ]
         factors, sampled = self.of(members.label), self.rows(members.label)
         rows = rows[np.isin(rows, sampled)][:count]
         excess = (factors.by_prototype(members)[prototype] - factors.of_class(members))[:-1]

@@ -14,10 +14,10 @@ from pcx.concepts.factors.dictionary import (
     Selection,
     fit_dictionary,
 )
-from pcx.model.grid import resized
 from pcx.concepts.factors.reading import Reader, Reading
 from pcx.data.sources import Indexed
 from pcx.errors import DataError
+from pcx.model.grid import resized
 from pcx.relevance.layers import Layer
 from pcx.run.factors import ClassFactors
 from pcx.run.members import Members

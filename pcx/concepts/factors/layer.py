@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pcx.concepts.factors.dictionary import fit_dictionary
 from pcx.concepts.factors.fitting import draw_positions
-from pcx.model.grid import follows_input, grid_of, input_positions
 from pcx.concepts.factors.reading import Reader, Reading, engine_of, read_layers
 from pcx.data.batches import Inputs
 from pcx.model.concept_model import ConceptModel
+from pcx.model.grid import follows_input, grid_of, input_positions
 from pcx.relevance.engine import normalise
 from pcx.relevance.layers import Layer, Layers
 

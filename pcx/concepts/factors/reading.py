@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pcx.concepts.factors.dictionary import FactorBasis
-from pcx.model.grid import Grid, grid_of, input_positions
 from pcx.data.batches import Inputs
 from pcx.model.concept_model import ConceptModel
 from pcx.model.depths import real_tokens, takes_tokens
+from pcx.model.grid import Grid, grid_of, input_positions
 from pcx.relevance.bases import relevance_of
 from pcx.relevance.engine import Engine, normalise
 from pcx.relevance.layers import Layer

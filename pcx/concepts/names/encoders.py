@@ -198,6 +198,6 @@ def _open_clip_config(name: str) -> dict[str, Any] | None:
 
     try:
         path = hf_hub_download(name, "open_clip_config.json")
-    except (EntryNotFoundError, HfHubHTTPError):  # transformers says what is wrong, if anything
+    except EntryNotFoundError, HfHubHTTPError:  # transformers says what is wrong, if anything
         return None
     return json.loads(Path(path).read_text("utf-8"))["model_cfg"]

@@ -47,7 +47,7 @@ class Names:
         vocabulary = Vocabulary.of(encoder, words)
         class_words = [as_words(self._store.classes.names[label]) for label in labels]
         embedded = normalize(embed_words(encoder, class_words) - vocabulary.centre)
-        own = dict(zip(labels, map(ClassWord, class_words, embedded), strict=True))
+        own = dict(zip(labels, map(ClassWord, class_words, embedded, strict=True), strict=True))
         views, finding_names = {}, {}
         for label in progress_bar("Naming", self._factors.model.progress, labels):
             rows = self._factors.rows(label)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcx.model.grid import resized
 from pcx.concepts.names.choice import ClassWord, off_the_object
 from pcx.concepts.names.vocabulary import Vocabulary
+from pcx.model.grid import resized
 from pcx.run.factors import ClassFactors
 
 _SHARPNESS = 6  # a patch counts for a factor's embedding by this power of its presence
