@@ -73,7 +73,7 @@ def summary(table):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, half="confirmation", only=[""], correct=1)
+    options = arguments(__doc__, half="fresh", only=[""], correct=1)
     results = []
     for name, case in HALVES[options.half].items():
         if any(part in name for part in options.only):

@@ -104,5 +104,40 @@ def sand_background(x, rng):
     return _blended(x, sand.clamp(0, 1), _around_the_centre(x))
 
 
+def ruler(x, rng):
+    def draw(pen, side):
+        left, top = rng.uniform(0, 0.5 * side), rng.uniform(0, 0.85 * side)
+        pen.rectangle([left, top, left + 0.5 * side, top + side / 30], 255)
+        for place in left + np.linspace(0, 0.47 * side, 5):
+            pen.rectangle([place, top, place + side / 30, top + side / 8], 255)
+
+    return _blended(x, _colour(x, 1, 1, 0.1), _drawn(x, draw))
+
+
+def round_lens(x, rng):
+    return x * _drawn(x, lambda pen, side: pen.ellipse([-0.03 * side] * 2 + [1.03 * side] * 2, 255))
+
+
+def no_colour(x, rng):
+    return x.mean(0).expand_as(x)
+
+
+def haze(x, rng):
+    return _blended(x, 0.9, rng.uniform(0.3, 0.4))
+
+
+def big_pixels(x, rng):
+    small = functional.adaptive_avg_pool2d(x[None], x.shape[-1] // 3)
+    return functional.interpolate(small, x.shape[1:])[0]
+
+
+def caption(x, rng):
+    def draw(pen, side):
+        pen.text((side / 20, 0), f"cam {rng.integers(10)}", 255, ImageFont.load_default(side // 4))
+
+    return _blended(x, 1.0, _drawn(x, draw))
+
+
+FRESH = [ruler, round_lens, no_colour, haze, big_pixels, caption]
 DEVELOPMENT = [corner_mark, date_stamp, grey_frame, purple_cast, blur, striped_background]
 CONFIRMATION = [watermark, logo, letterbox, warm_light, sensor_noise, sand_background]

@@ -22,6 +22,13 @@ def pooled_cnn(x, classes):
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
+def pooling_cnn(x, classes):
+    layers = []
+    for a, b in itertools.pairwise([x.shape[1], 12, 24, 48]):
+        layers += [nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes))
+
+
 def flattened_cnn(x, classes):
     body = nn.Sequential(*_blocks([x.shape[1], 16, 32, 64]), nn.Flatten())
     return nn.Sequential(*body, nn.Linear(body(x[:2]).shape[1], classes))

@@ -1,7 +1,8 @@
 """Networks that are trained with a planted artifact, or with none.
 
 No data set, architecture or artifact is in both halves. Every network meets every artifact of its
-half, and the share of the class that has it takes turns.
+half, and the share of the class that has it takes turns. The confirmation half led to changes,
+so the fresh cases were added. Their artifacts are new, and so are their pairs of data and network.
 """
 
 from collections.abc import Callable
@@ -91,6 +92,22 @@ CONFIRMATION_SETTINGS = {
 }
 
 
+def _vehicles(root):
+    return data.cifar(root, [0, 1, 8, 9]).first(1200)
+
+
+def _mixed(root):
+    return data.cifar(root, [2, 6, 7, 8]).first(1000)
+
+
+FRESH_SETTINGS = {
+    "Vehicles, pooling CNN": Setting(_vehicles, networks.pooling_cnn, training(8, augment=True)),
+    "Vehicles, tanh MLP": Setting(_vehicles, networks.tanh_mlp, training(12, 5e-4)),
+    "Mixed, ViT": Setting(_mixed, networks.small_vit, training(10, 1e-3)),
+    "Birds, DINOv2, small": Setting(_birds(56), networks.DINOv2, head_only),
+}
+
+
 def cases(settings, kinds):
     found = {}
     for row, (name, setting) in enumerate(settings.items()):
@@ -111,4 +128,5 @@ def cases(settings, kinds):
 HALVES = {
     "development": cases(DEVELOPMENT_SETTINGS, artifacts.DEVELOPMENT),
     "confirmation": cases(CONFIRMATION_SETTINGS, artifacts.CONFIRMATION),
+    "fresh": cases(FRESH_SETTINGS, artifacts.FRESH),
 }

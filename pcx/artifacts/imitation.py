@@ -17,18 +17,19 @@ from pcx.data.batches import Inputs
 DONORS = 40  # the most samples with the artifact, and without, that are looked at
 _TRIALS = 16
 _MOST_CHANNELS = 16
-_RECOGNISED, _SMALL = 0.5, 0.12
+_RECOGNISED, _SMALL, _NOISE = 0.5, 0.12, 0.6
 
 Transplant = Paste | Recolouring | Filter
 
 
 @dataclass(frozen=True)
 class Imitation:
-    """Gives inputs an artifact. Its `fidelity` to the real one is from 0 to 1."""
+    """Gives inputs an artifact."""
 
     observer: Observer
     transplant: Transplant
-    fidelity: float = 0.0
+    fidelity: float = 0.0  # to the real one, from 0 to 1
+    unexplained: float = 0.0  # of the marked samples' difference, in units of its sampling noise
 
     def __call__(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         values = self.transplant(self.observer.values(inputs), rng)
@@ -38,6 +39,11 @@ class Imitation:
     def is_small(self) -> bool:
         """Whether it is a mark that leaves most of its recipient as it is."""
         return isinstance(self.transplant, Paste) and bool(self.transplant.masks.mean() < _SMALL)
+
+    @property
+    def leaves_only_noise(self) -> bool:
+        """Whether marked samples differ from clean ones in nothing else that can be measured."""
+        return self.unexplained < _NOISE
 
     def control(self) -> Change | None:
         """What the transplant does besides adding the artifact, if anything."""
@@ -53,17 +59,24 @@ class Imitation:
 
 
 class Contrast:
-    """Like samples with an artifact and without it, by their indices, and perhaps their views."""
+    """Like samples with an artifact and without it, by their indices, and perhaps their views.
+
+    Where few are clean, samples of `other_classes` help to show what the artifact is.
+    """
 
     def __init__(
         self,
         observer: Observer,
         marked: np.ndarray,
         clean: np.ndarray,
+        other_classes: np.ndarray,
         views: tuple[Views, Views] | None = None,
     ) -> None:
         self.observer, self.marked, self.clean = observer, marked[:DONORS], clean[:DONORS]
         with_it, without = views or (observer.views(self.marked), observer.views(self.clean))
+        if len(self.clean) < DONORS // 2 and len(other_classes):
+            more = observer.views(other_classes[: DONORS - len(self.clean)])
+            without = {name: np.concatenate([x, more[name]]) for name, x in without.items()}
         self._cells = {name: view.shape[2:] for name, view in with_it.items()}
         self._detectors = {
             name: Detector.between(view[:DONORS], without[name][:DONORS])
@@ -94,10 +107,11 @@ class Contrast:
             if recognition >= _RECOGNISED:
                 with_it, without = self._summaries
                 changes = observer.outputs(trials, change).summaries - without[:_TRIALS]
-                fidelity = recognition * _explained(with_it, without, changes)
+                explained, unexplained = _explained(with_it, without, changes)
+                fidelity = recognition * explained
                 if isinstance(transplant, Paste):  # to copy the object itself explains nothing
                     fidelity *= 1 - transplant.content
-                found.append(replace(change, fidelity=fidelity))
+                found.append(replace(change, fidelity=fidelity, unexplained=unexplained))
         return max(found, key=lambda each: each.fidelity, default=None)
 
     @cached_property
@@ -124,10 +138,11 @@ class Contrast:
                 yield noise
 
 
-def _explained(marked: Tensor, clean: Tensor, changes: Tensor) -> float:
+def _explained(marked: Tensor, clean: Tensor, changes: Tensor) -> tuple[float, float]:
     """The share of the groups' difference, throughout the network, that a transplant makes too.
 
     An artifact is added to ordinary samples. A natural kind differs in everything else as well.
+    The rest is given too, in units of sampling noise.
     """
     spread = marked.var(0) + clean.var(0)
     spread = spread + 0.3 * spread.mean() + 1e-12
@@ -137,4 +152,5 @@ def _explained(marked: Tensor, clean: Tensor, changes: Tensor) -> float:
     made_size = (made.square() / spread).sum()
     overlap = (real * made / spread).sum().relu()
     squared_cosine = overlap.square() / (real_size * made_size).clamp_min(1e-12)
-    return float(squared_cosine.nan_to_num().clamp(0, 1))
+    share = float(squared_cosine.nan_to_num().clamp(0, 1))
+    return share, float((1 - share) * real_size / (sampling_noise / spread).sum())

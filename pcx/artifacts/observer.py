@@ -20,7 +20,16 @@ from pcx.relevance.layers import Layer
 
 T = TypeVar("T")
 PALETTE = "colours by place"
-OF_THE_INPUT = ("columns", "surface by place", "surface", "edges", "layout", "colours", PALETTE)
+OF_THE_INPUT = (
+    "columns",
+    "surface by place",
+    "surface",
+    "edges",
+    "layout",
+    "fine layout",
+    "colours",
+    PALETTE,
+)
 _MOST_CHANNELS, _LAYOUT_VALUES = 160, 500
 Views = dict[str, np.ndarray]  # each is (samples, channels, *cells); an overall view has no cells
 Change = Callable[[Inputs, np.random.Generator], Inputs]
@@ -151,6 +160,9 @@ class Observer:
             "edges": surface.edge_summary(x),
             "layout": _narrowed(layout.flatten(1), _LAYOUT_VALUES),
         }
+        if self.is_image:
+            same_size = surface.mean_in_cells(x, self.positions)
+            views["fine layout"] = _narrowed(surface.fine_layout(same_size), _LAYOUT_VALUES)
         if is_rgb:
             palette = surface.palette_map(x, cells)
             views |= {PALETTE: palette.sqrt(), "colours": surface.palette_summary(palette)}

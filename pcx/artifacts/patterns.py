@@ -10,7 +10,7 @@ from scipy.stats import hypergeom
 
 from pcx.artifacts.gaps import FEWEST, widest_gap
 
-SEEDS = 4  # the patterns that are followed up in one view of one class
+SEEDS = 5  # the patterns that are followed up in one view of one class
 _TRIED_VECTORS, _MOST_SALIENT, _SALIENT = 300, 8, 40
 _FOLDS, _ROUNDS = 5, 4
 _CLEAR_GAP, _FEW_WITHOUT = 1e-3, 20
@@ -91,7 +91,8 @@ def responses(white: np.ndarray, directions: np.ndarray) -> np.ndarray:
 
 def find_patterns(own: np.ndarray, others: np.ndarray) -> list[Pattern]:
     """Both are the salient places of a view: in the class, and in the other classes."""
-    found = (_refined(own, others, *seed) for seed in _seeds(own, others))
+    metric = _metric(others[:, 0]) if others.shape[1] == 1 else None  # with one place it is fixed
+    found = (_refined(own, others, *seed, metric) for seed in _seeds(own, others))
     distinct = {each.members.tobytes(): each for each in found if each is not None}
     return list(distinct.values())
 
@@ -110,8 +111,12 @@ def _seeds(own: np.ndarray, others: np.ndarray) -> list[tuple[np.ndarray, np.nda
     alike[origins, :, np.arange(len(tried))] = -1
     usual = np.quantile(responses(others, tried.T).max(1), 0.97, axis=0)
     excess = (alike.max(1) - usual).clip(0)
-    merits, seeds = np.square(excess).sum(0), []
-    for _ in range(SEEDS):
+    merits = np.square(excess).sum(0)
+    # A faint pattern on much of a class stands out in no one sample, but in their mean.
+    shift = _unit(own.mean((0, 1)) - others.mean((0, 1)))
+    along = responses(own, shift).max(1)
+    seeds = [(shift, along > np.median(along))]
+    for _ in range(SEEDS - 1):
         best = merits.argmax()
         if merits[best] <= 0:
             break
@@ -124,7 +129,11 @@ def _seeds(own: np.ndarray, others: np.ndarray) -> list[tuple[np.ndarray, np.nda
 
 
 def _refined(
-    own: np.ndarray, others: np.ndarray, direction: np.ndarray, members: np.ndarray
+    own: np.ndarray,
+    others: np.ndarray,
+    direction: np.ndarray,
+    members: np.ndarray,
+    metric: np.ndarray | None = None,
 ) -> Pattern | None:
     """In turn, tell the members' best places from the rest's, and choose the members anew."""
     places, elsewhere = responses(own, direction).argmax(1), responses(others, direction)
@@ -133,7 +142,7 @@ def _refined(
         if not FEWEST <= members.sum() <= len(own) - FEWEST:
             return None
         outside = others[np.arange(len(others)), elsewhere.argmax(1)]
-        maps, direction = _cross_fitted(own, places, members, outside)
+        maps, direction = _cross_fitted(own, places, members, outside, metric)
         scores, places, elsewhere = maps.max(1), maps.argmax(1), responses(others, direction)
         # Where nearly all of a class has the pattern, the other classes show its absence.
         stand_ins = elsewhere.max(1)[: max(0, _FEW_WITHOUT - int((~members).sum())) * 2]
@@ -149,7 +158,11 @@ def _refined(
 
 
 def _cross_fitted(
-    white: np.ndarray, places: np.ndarray, members: np.ndarray, outside: np.ndarray
+    white: np.ndarray,
+    places: np.ndarray,
+    members: np.ndarray,
+    outside: np.ndarray,
+    metric: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's responses to Fisher's direction as found without it, and the direction."""
     rows = np.arange(len(white))
@@ -159,11 +172,16 @@ def _cross_fitted(
     usual, prior = outside.mean(0), 10  # a few clean samples tell little about their class
     of_clean = (clean @ peaks + prior * usual) / (clean.sum(1, keepdims=True) + prior)
     differences = marked @ peaks / marked.sum(1, keepdims=True) - (of_clean + usual) / 2
-    covariance = (outside - usual).T @ (outside - usual) / len(outside)
-    ridge = 0.5 * covariance.trace() / len(covariance) + 1e-9
-    regular = covariance + np.float32(ridge) * np.eye(len(covariance), dtype=np.float32)
-    directions = _unit(np.linalg.solve(regular, differences.T).T)
+    directions = _unit(differences @ (_metric(outside) if metric is None else metric))
     return responses(white, directions.T)[rows, :, folds], _unit(directions.mean(0))
+
+
+def _metric(outside: np.ndarray) -> np.ndarray:
+    """The inverse of the covariance, shrunk, of what the direction must tell the pattern from."""
+    deviations = outside - outside.mean(0)
+    covariance = deviations.T @ deviations / len(outside)
+    ridge = np.float32(0.5 * covariance.trace() / len(covariance) + 1e-9)
+    return np.linalg.inv(covariance + ridge * np.eye(len(covariance), dtype=np.float32))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -185,7 +203,7 @@ class Detector(NamedTuple):
         members, rows = np.arange(len(white)) < len(marked), np.arange(len(white))
         direction = white[members].mean((0, 1)) - white[~members].mean((0, 1))
         maps = responses(white, direction)
-        for _ in range(_ROUNDS):
+        for _ in range(_ROUNDS if white.shape[1] > 1 else 1):
             places = maps.argmax(1)
             maps, direction = _cross_fitted(white, places, members, white[rows, places][~members])
         return cls(whiten, direction, maps, members)

@@ -76,7 +76,7 @@ def may_be_artifact(separation: float) -> bool:
 
 def is_artifact(separation: float, fidelity: float) -> bool:
     """The more of the group's difference a transplant leaves unexplained, the wider its gap."""
-    return separation >= _EVIDENCE * (1.1 - fidelity)
+    return separation >= max(_LEAST_SEPARATION, _EVIDENCE * (1.1 - fidelity))
 
 
 def is_sharply_divided(pattern: Pattern) -> bool:

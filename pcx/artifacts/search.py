@@ -81,15 +81,23 @@ class ArtifactSearch:
             with_it, without = (
                 {k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean)
             )
-            contrast = Contrast(self._observer, indices[marked], indices[clean], (with_it, without))
+            contrast = Contrast(
+                self._observer,
+                indices[marked],
+                indices[clean],
+                self.recipients(label),
+                (with_it, without),
+            )
             separation = min(contrast.separation, _MOST_GAIN * pattern.separation)
             if not (may_be_artifact(separation) or is_sharply_divided(pattern)):
                 return None
             imitation = contrast.imitation()
-            if not (imitation and imitation.is_small):
+            is_small = imitation is not None and imitation.is_small
+            if not is_small:
                 separation = min(separation, contrast.separation_in_the_input)
-            is_mark = imitation is not None and imitation.is_small and is_sharply_divided(pattern)
-            if not (is_mark or is_artifact(separation, imitation.fidelity if imitation else 0.0)):
+            is_mark = is_small and imitation is not None and imitation.leaves_only_noise
+            fidelity = imitation.fidelity if imitation else 0.0
+            if not (is_artifact(separation, fidelity) or (is_mark and is_sharply_divided(pattern))):
                 return None
             rest = self._classes[label][len(indices) :]
             further = self._members_among(rest, name, whitenings[name], pattern)

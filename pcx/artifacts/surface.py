@@ -12,6 +12,7 @@ from torch.nn import functional
 _MOST_CELLS = {1: 128, 2: 14, 3: 6}  # along each axis, by the number of axes
 _MOST_CHANNELS = 8
 _HUES, _CHROMAS, _LEVELS, _PALETTE_SIDE = 16, 7, 16, 112
+_FINE_SIDE = 32
 _QUANTILES = torch.tensor([0.0, 0.1, 0.5, 0.9, 1.0])
 _RGB_TO_OPPONENT = torch.tensor([[1.0, -1.0, 0.0], [0.5, 0.5, -1.0], [1 / 3, 1 / 3, 1 / 3]])
 _FLAT = 0.01  # smaller steps are about one grey level, and all count alike
@@ -67,6 +68,13 @@ def edge_summary(x: Tensor) -> Tensor:
             levels = functional.one_hot((3 * edge.mean(1)).floor().long() % _LEVELS, _LEVELS)
             parts += [edge.mean(2), (spread + _FLAT).log(), levels.float().mean(1) ** 4]
     return torch.cat(parts, 1)
+
+
+def fine_layout(x: Tensor) -> Tensor:
+    """A small grey copy without its broad shapes, in which a faint mark in one place stands out."""
+    small = mean_in_cells(x.mean(1, keepdim=True), tuple(min(_FINE_SIDE, n) for n in x.shape[2:]))
+    detail = small - functional.avg_pool2d(small, 3, 1, 1, count_include_pad=False)
+    return (4 * detail).tanh().flatten(1)
 
 
 def palette_map(x: Tensor, cells: tuple[int, ...]) -> Tensor:

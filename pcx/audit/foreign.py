@@ -1,6 +1,7 @@
 """Small groups that resemble one another, and not the rest of their class."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -84,10 +85,14 @@ def clearest_group(deviations: np.ndarray, class_direction: np.ndarray) -> Group
     members, merit, strangeness = _search(inverse, lack_of_class)
     if strangeness < _STRANGE:
         return Group(members, 1.0)
-    rotations = ortho_group.rvs(count, _ROTATIONS, random_state=0)
-    null = [_search(turn @ inverse @ turn.T, turn @ lack_of_class)[1] for turn in rotations]
+    null = [_search(turn @ inverse @ turn.T, turn @ lack_of_class)[1] for turn in _turns(count)]
     scale = np.std(null, ddof=1) * np.sqrt(6) / np.pi + 1e-9
     return Group(members, float(gumbel_r.sf(merit, np.mean(null) - np.euler_gamma * scale, scale)))
+
+
+@lru_cache(4)
+def _turns(count: int) -> np.ndarray:
+    return ortho_group.rvs(count, _ROTATIONS, random_state=0)
 
 
 def _search(inverse: np.ndarray, lack_of_class: np.ndarray) -> tuple[np.ndarray, float, float]:

@@ -13,7 +13,9 @@ from scipy.special import softmax
 _FITTED_ON = 20_000
 _PENALTY = 0.05
 _PRIOR_SAMPLES = 20
-_CONFUSIONS_FOR_A_PLAIN_ONE = 7  # people mostly err on samples that are hard for a probe too
+# People mostly err on samples that are hard for a probe too, so few errors are plain to see.
+_CONFUSIONS_FOR_A_PLAIN_ONE, _ERRORS_FOR_A_SURE_ONE = 7, 4
+_TOO_WEAK = 0.3  # witnesses that contradict more of their surest samples know too little
 
 
 class Noise(NamedTuple):
@@ -38,10 +40,19 @@ class Noise(NamedTuple):
     def given_the_label(self) -> np.ndarray:
         """The probability that each candidate is the true class, by Bayes' rule."""
         flips, plain = self.rates
-        likely = _CONFUSIONS_FOR_A_PLAIN_ONE * (flips + plain)
-        confusions = max(plain, min(likely, self.most_errors - flips))
-        joint = self.probabilities * _label_chances(self.chances, np.array([flips, confusions]))
+        likely = max(_CONFUSIONS_FOR_A_PLAIN_ONE * (flips + plain), self._by_the_surest())
+        unseen = max(0, min(likely, self.most_errors) - flips - plain)
+        rates = self.rates + unseen / 2  # half as flips, since the counts of confusions are noisy
+        joint = self.probabilities * _label_chances(self.chances, rates)
         return joint / joint.sum(1, keepdims=True)
+
+    def _by_the_surest(self) -> float:
+        """The error rate that the clearest samples imply. A softmax can absorb heavy noise."""
+        surest = np.argsort(-self.probabilities.max(1))[: 1 + len(self.probabilities) // 8]
+        share = float(np.mean(self.probabilities[surest].argmax(1) != 0))
+        if share > _TOO_WEAK:
+            return 0.0
+        return _ERRORS_FOR_A_SURE_ONE * (share - 2 * np.sqrt(share / len(surest)))
 
 
 def _label_chances(chances: np.ndarray, rates: np.ndarray) -> np.ndarray:

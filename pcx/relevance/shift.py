@@ -45,9 +45,18 @@ def shifted(
     return values + (step[:, None] * vector).view(*features.shape, *[1] * (values.ndim - 2))
 
 
-def shifted_by_position(values: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
-    """Map the channels of each position of `(samples, channels, *positions)` by themselves."""
-    return nn.functional.linear(values.movedim(1, -1), matrix, offset).movedim(-1, 1)
+def shifted_by_position(
+    values: Tensor, matrix: Tensor, offset: Tensor, gate: Tensor | None = None
+) -> Tensor:
+    """Map the channels of each position of `(samples, channels, *positions)` by themselves.
+
+    `gate` is as for `shifted`, and reads the mean over the positions.
+    """
+    mapped = nn.functional.linear(values.movedim(1, -1), matrix, offset).movedim(-1, 1)
+    if gate is None:
+        return mapped
+    is_open = detached(pooled(values, "mean")) @ gate[:-1] + gate[-1] > 0
+    return values + (mapped - values) * is_open.view(-1, *[1] * (values.ndim - 1))
 
 
 @dataclass

@@ -61,10 +61,10 @@ def correct(
         Labelled samples without the artifact that the model has not seen, for the check. By
         default a part of `data` is held out from the correction.
     method : str, default "auto"
-        "auto" tries "last-layer", "balanced" and "positions", then "fine-tune" if those leave
-        something to gain, and keeps the best. You can also name one of these, or one that works
-        along a `Direction`: "oblique", "p-clarc", "reactive", "a-clarc" or "rr-clarc". A named
-        method that fails the check gives a warning instead of an error.
+        "auto" tries "last-layer", "balanced", "positions" and "gated", then "fine-tune" if those
+        leave something to gain, and keeps the best. You can also name one of these, or one that
+        works along a `Direction`: "oblique", "p-clarc", "reactive", "a-clarc" or "rr-clarc". A
+        named method that fails the check gives a warning instead of an error.
     steps, rate : optional
         For methods that train: the number of steps, and the learning rate relative to the size of
         each layer's weights. By default 500 and 0.1, and for "fine-tune" by the model's size.

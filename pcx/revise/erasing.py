@@ -1,7 +1,11 @@
 """The linear map that takes an artifact out of a layer's values, position by position."""
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from pcx.relevance.shift import pooled
+from pcx.revise.direction import fit_svm
 
 _CLEAN_WEIGHT = 6.0  # of leaving clean values alone, against restoring marked ones
 _MOST_POSITIONS = 4096  # that are read of one batch
@@ -13,12 +17,14 @@ class Eraser:
     def __init__(self) -> None:
         self._sums: list[Tensor] = []
         self._count = 0
+        self._means: list[Tensor] = []
 
     def __bool__(self) -> bool:
         return bool(self._count)
 
     def add(self, clean: Tensor, marked: Tensor) -> None:
         """Both are `(samples, channels, *positions)`, of the same samples."""
+        self._means.append(torch.stack([pooled(x.float(), "mean").cpu() for x in (clean, marked)]))
         clean, marked = (x.movedim(1, -1).flatten(0, -2).float() for x in (clean, marked))
         step = len(clean) // _MOST_POSITIONS | 1
         clean, marked = clean[::step], marked[::step]
@@ -29,10 +35,18 @@ class Eraser:
         self._sums = [a + b for a, b in zip(self._sums, sums, strict=True)] if self._sums else sums
         self._count += len(clean)
 
-    def solve(self) -> tuple[Tensor, Tensor, float]:
+    def gate(self) -> tuple[Tensor, float]:
+        """A classifier of the mean values that finds the artifact, and its held-out accuracy."""
+        clean, marked = torch.cat(self._means, 1).numpy()
+        cut = 3 * len(clean) // 4
+        weights, bias = fit_svm(marked[:cut], clean[:cut])
+        right = np.r_[marked[cut:] @ weights + bias > 0, clean[cut:] @ weights + bias <= 0]
+        return torch.tensor(np.append(*fit_svm(marked, clean))), float(right.mean())
+
+    def solve(self, clean_weight: float = _CLEAN_WEIGHT) -> tuple[Tensor, Tensor, float]:
         """Give the map's matrix and offset, and the share of what is added that it predicts."""
         marked, clean, cross, size = self._sums
-        moments, width = marked + _CLEAN_WEIGHT * clean, cross.shape[1]
+        moments, width = marked + clean_weight * clean, cross.shape[1]
         variance = (clean.diagonal() / self._count - (clean[-1] / self._count) ** 2)[:-1].mean()
         ridge = torch.full(
             (width + 1,), float(variance) * (0.3 * width + 1e-3 * self._count) + 1e-9

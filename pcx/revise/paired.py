@@ -77,6 +77,26 @@ def positions(reading: Reading, schedule: Schedule) -> nn.Module | None:
     return corrected
 
 
+def gated(reading: Reading, schedule: Schedule) -> nn.Module | None:
+    """Erase the artifact only from inputs in which a classifier finds it. Others stay exact."""
+    erasers = {layer: eraser for layer, eraser in reading.erasers.items() if eraser}
+    if not erasers:
+        return None
+    gates = {layer: eraser.gate() for layer, eraser in erasers.items()}
+    best, order = (
+        max(accuracy for _, accuracy in gates.values()),
+        list(reading.pairs.observer.engine.layers.all),
+    )
+    # The later the layer, the less can make the artifact count again.
+    good = [layer for layer, (_, accuracy) in gates.items() if accuracy >= best - 0.02]
+    layer = max(good, key=lambda layer: order.index(layer.site))
+    matrix, offset, _ = erasers[layer].solve(clean_weight=0.1)
+    corrected = copy_of(reading.pairs.observer.model.module)
+    numbers = {"matrix": matrix, "offset": offset, "gate": gates[layer][0]}
+    attach_shift(corrected, reading.pairs.observer.engine, layer, numbers)
+    return corrected
+
+
 def fine_tune(reading: Reading, schedule: Schedule) -> nn.Module:
     """Train the model to give, with the artifact or without, what it gave without."""
     pairs, observer = reading.pairs, reading.pairs.observer
@@ -117,5 +137,6 @@ METHODS: dict[str, Callable[[Reading, Schedule], nn.Module | None]] = {
     "last-layer": last_layer,
     "balanced": balanced,
     "positions": positions,
+    "gated": gated,
     "fine-tune": fine_tune,
 }

@@ -109,7 +109,9 @@ class Pairs:
                 f"To imitate an artifact, {_FEWEST} samples must have it and {_FEWEST} of their "
                 f"class must lack it. {_GIVE_A_FUNCTION}"
             )
-        imitation = Contrast(observer, self.marked, alike).imitation()
+        imitation = Contrast(
+            observer, self.marked, alike, clean[~np.isin(clean, alike)]
+        ).imitation()
         if imitation is None:
             raise CorrectionError(
                 "Neither pasting a part of these samples nor filtering makes others look like "

@@ -102,7 +102,7 @@ def test_the_first_finding_is_removed(make, tmp_path):
     torch.testing.assert_close(run.model.state_dict(), weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["last-layer", "balanced", "positions", "fine-tune"])
+@pytest.mark.parametrize("method", ["last-layer", "balanced", "positions", "gated", "fine-tune"])
 @pytest.mark.filterwarnings("ignore:Not corrected")
 def test_each_method_from_a_function_can_be_saved_and_explained(bordered, method, tmp_path):
     artifact, (x, y) = ARTIFACTS["a border"], clothes("test", 100)
