@@ -41,7 +41,8 @@ def judged(name, case, options):
     result = {"case": name, "planted": len(planted) > 0, "effect": effect}
     result |= {"false": int((f1 < 0.3).sum()), "listed": len(findings), "f1": f1.max()}
     if not result["f1"] >= 0.3:
-        return result
+        groups = findings.loc[findings["kind"] == "distinct group", "samples"]
+        return result | {"as a group": any(np.isin(x, planted).mean() > 0.8 for x in groups)}
     finding = findings.loc[f1.idxmax()]
     result |= {"rank": finding.name + 1, "kind": finding.kind, "reported": finding.effect}
     if effect >= HARMFUL and options.correct:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from pcx.artifacts.observer import at_size
 
-_FAINT, _CLEAR = 0.08, 0.3  # distances: a faint one counts where it adjoins a clear one
+_FAINT = 0.08  # such a distance counts where it adjoins a clear one
 _MOST_COLUMNS = 0.1  # rows that differ in more are another kind of row
 _MOST_AREA = 0.75  # beyond it, too little of the recipient is left
 
@@ -84,7 +84,7 @@ def fixed_paste(marked: Tensor, clean: Tensor, is_table: bool) -> Paste | None:
     if not is_table:
         distance = _smoothed(distance)
     is_different = (distance > max(5 * by_chance, _FAINT))[0, 0].numpy()
-    is_clear = (distance > min(0.15 * float(distance.max()), _CLEAR))[0, 0].numpy() & is_different
+    is_clear = (distance > 0.15 * distance.max())[0, 0].numpy() & is_different
     whole = is_clear if is_table else binary_propagation(is_clear, mask=is_different)
     mask = torch.from_numpy(whole)[None, None]
     area = float(mask.float().mean())

@@ -82,3 +82,8 @@ def is_artifact(separation: float, fidelity: float) -> bool:
 def is_sharply_divided(pattern: Pattern) -> bool:
     """Enough for a small mark, which changes too little for its fidelity to be measured."""
     return pattern.p_gap <= _WORTH_A_TEST**2 and pattern.separation >= 1.5 * _LEAST_SEPARATION
+
+
+def is_worth_a_look(pattern: Pattern) -> bool:
+    """Whether a group is so distinct that it is listed even if nothing imitates it."""
+    return pattern.p_gap <= 0.01 * _WORTH_A_TEST and pattern.separation >= 1.2 * _LEAST_SEPARATION

@@ -7,7 +7,7 @@ import torch
 
 from pcx.artifacts.effects import as_if_new, effect_of
 from pcx.artifacts.imitation import DONORS, Contrast, Imitation
-from pcx.artifacts.observer import PALETTE, Observer, Views, at_size
+from pcx.artifacts.observer import OF_THE_INPUT, PALETTE, Observer, Views, at_size
 from pcx.artifacts.pasting import Paste
 from pcx.artifacts.patterns import SEEDS, Pattern, Whitening, responses
 from pcx.artifacts.screening import (
@@ -16,6 +16,7 @@ from pcx.artifacts.screening import (
     accepted,
     is_artifact,
     is_sharply_divided,
+    is_worth_a_look,
     may_be_artifact,
 )
 from pcx.prototypes.matching import by_class
@@ -25,6 +26,7 @@ from pcx.support.progress import progress_bar
 
 _PER_CLASS, _REFERENCE = 200, 600
 _RECIPIENTS = 100
+_IN_A_TABLE = 0.8  # the least fidelity, since rows of another kind are far apart too
 _MOST_GAIN = 1.3  # a few dozen samples can show a far wider gap than the class has
 _PLACES, _PLACE_SIDE = 24, 32  # the samples of an artifact whose masks are kept, and their size
 
@@ -75,38 +77,47 @@ class ArtifactSearch:
                 whitenings[name] = Whitening.of(others)
                 pairs[name] = whitenings[name](view), whitenings[name](others)
 
-        def test(name: str, pattern: Pattern) -> Artifact | None:
-            # Typical members make better donors than extreme ones, and these come in no order.
-            marked, clean = np.flatnonzero(pattern.members), np.flatnonzero(~pattern.members)
-            with_it, without = (
-                {k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean)
-            )
-            contrast = Contrast(
-                self._observer,
-                indices[marked],
-                indices[clean],
-                self.recipients(label),
-                (with_it, without),
-            )
-            separation = min(contrast.separation, _MOST_GAIN * pattern.separation)
-            if not (may_be_artifact(separation) or is_sharply_divided(pattern)):
-                return None
-            imitation = contrast.imitation()
-            is_small = imitation is not None and imitation.is_small
-            if not is_small:
-                separation = min(separation, contrast.separation_in_the_input)
-            is_mark = is_small and imitation is not None and imitation.leaves_only_noise
-            fidelity = imitation.fidelity if imitation else 0.0
-            if not (is_artifact(separation, fidelity) or (is_mark and is_sharply_divided(pattern))):
-                return None
+        def with_the_rest(name: str, pattern: Pattern, what: str) -> Artifact:
             rest = self._classes[label][len(indices) :]
             further = self._members_among(rest, name, whitenings[name], pattern)
-            artifact = Artifact(
-                label, np.r_[indices[marked], further], "a pattern", pattern.p_class
-            )
-            return artifact if imitation is None else self.tested(artifact, imitation)
+            return Artifact(label, np.r_[indices[pattern.members], further], what, pattern.p_class)
 
-        return accepted(pairs, test)
+        doubtful: list[tuple[str, Pattern]] = []
+
+        def test(name: str, pattern: Pattern) -> Artifact | None:
+            imitation = self._imitation(label, indices, views, pattern)
+            if imitation is not None:
+                return self.tested(with_the_rest(name, pattern, ""), imitation)
+            if name in OF_THE_INPUT and not self._observer.is_table and is_worth_a_look(pattern):
+                doubtful.append((name, pattern))
+            return None
+
+        found = accepted(pairs, test)
+        if doubtful and not found:
+            name, pattern = doubtful[0]
+            return [replace(with_the_rest(name, pattern, name), is_doubtful=True)]
+        return found
+
+    def _imitation(
+        self, label: int, indices: np.ndarray, views: Views, pattern: Pattern
+    ) -> Imitation | None:
+        """A transplant, if the pattern is an artifact rather than a natural kind."""
+        # Typical members make better donors than extreme ones, and these come in no order.
+        marked, clean = np.flatnonzero(pattern.members), np.flatnonzero(~pattern.members)
+        with_it, without = ({k: v[x[:DONORS]] for k, v in views.items()} for x in (marked, clean))
+        groups = indices[marked], indices[clean], self.recipients(label)
+        contrast = Contrast(self._observer, *groups, (with_it, without))
+        separation = min(contrast.separation, _MOST_GAIN * pattern.separation)
+        if not (may_be_artifact(separation) or is_sharply_divided(pattern)):
+            return None
+        imitation = contrast.imitation()
+        if imitation is None or (self._observer.is_table and imitation.fidelity < _IN_A_TABLE):
+            return None
+        if not imitation.is_small:
+            separation = min(separation, contrast.separation_in_the_input)
+        elif imitation.leaves_only_noise and is_sharply_divided(pattern):
+            return imitation
+        return imitation if is_artifact(separation, imitation.fidelity) else None
 
     def _sample_of(self, label: int) -> tuple[np.ndarray, Views]:
         """It starts with the class's part of the reference, whose views are known."""

@@ -12,6 +12,7 @@ from pcx.store.reader import RelevanceStore
 SHORTCUT, UNUSED, CONTEXT = "shortcut", "unused artifact", "context"
 MISLABELLED, DUPLICATES, LEAK = "mislabelled", "duplicates", "test leak"
 OUTLIERS, WEAK, SHARED = "outliers", "weak slice", "shared strategy"
+DISTINCT = "distinct group"
 _SHOWN = 10
 
 
@@ -57,8 +58,8 @@ class Audit:
     findings : DataFrame
         A row for each, the most harmful first.
 
-        - `kind`: "shortcut", "unused artifact", "context", "mislabelled", "duplicates",
-          "test leak", "outliers", "weak slice" or "shared strategy".
+        - `kind`: "shortcut", "unused artifact", "distinct group", "context", "mislabelled",
+          "duplicates", "test leak", "outliers", "weak slice" or "shared strategy".
         - `label`, `class_name`, `size`, and `samples`: data set indices, the clearest first.
         - `score`: the percentage of all samples that it can harm.
         - `p_value`: adjusted for all that was searched for findings of its kind.

@@ -11,7 +11,7 @@ from pcx.artifacts.screening import (
     is_artifact,
 )
 from pcx.audit.features import depths_of, features, in_blocks
-from pcx.audit.findings import CONTEXT, SHORTCUT, UNUSED, Lead, rows_of_finding
+from pcx.audit.findings import CONTEXT, DISTINCT, SHORTCUT, UNUSED, Lead, rows_of_finding
 from pcx.data.rows import Rows
 from pcx.prototypes.matching import by_class
 from pcx.run.artifacts import Artifact, Search
@@ -26,6 +26,12 @@ _FEW_CLOSE_CALLS = 0.95  # training accuracy
 def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: float) -> Lead:
     rows, name = rows_of_finding(store, artifact), store.classes.names[artifact.label]
     others = np.sum(store.targets != artifact.label)
+    if artifact.is_doubtful:
+        predicate = (
+            f"stand apart from all others in their {artifact.what.removesuffix(' by place')}. "
+            "That may be a natural kind, or an artifact that pcx cannot imitate and test."
+        )
+        return Lead(DISTINCT, artifact.label, rows, predicate, p_value, len(rows) / 2)
     if np.isnan(artifact.flips):
         predicate = (
             "share a pattern that the rest lack, as an artifact would give them. Whether the "

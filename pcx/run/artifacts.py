@@ -20,6 +20,7 @@ class Artifact:
     p_effect: float = np.nan
     places: np.ndarray | None = None  # (the first samples, *positions); None if it is everywhere
     factor: int | None = None
+    is_doubtful: bool = False  # then it may be a natural kind, and `what` is the view that shows it
 
 
 @dataclass(frozen=True, eq=False)
