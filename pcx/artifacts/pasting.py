@@ -90,7 +90,8 @@ def fixed_paste(marked: Tensor, clean: Tensor, is_table: bool) -> Paste | None:
     area = float(mask.float().mean())
     if not 0 < area <= (max(_MOST_COLUMNS, 1 / mask.numel()) if is_table else _MOST_AREA):
         return None
-    what = "the same values in some columns" if is_table else _name_of(mask[0, 0])
+    columns = ", ".join(map(str, np.flatnonzero(whole)[:5].tolist()))
+    what = f"unusual values in column {columns}" if is_table else _name_of(mask[0, 0])
     return Paste(marked, mask.float().expand(len(marked), *mask.shape[1:]), False, what)
 
 

@@ -25,7 +25,7 @@ from pcx.store.reader import RelevanceStore
 from pcx.support.progress import progress_bar
 
 _PER_CLASS, _REFERENCE = 200, 600
-_RECIPIENTS = 100
+_RECIPIENTS, _FEW = 100, 12
 _IN_A_TABLE = 0.8  # the least fidelity, since rows of another kind are far apart too
 _MOST_GAIN = 1.3  # a few dozen samples can show a far wider gap than the class has
 _PLACES, _PLACE_SIDE = 24, 32  # the samples of an artifact whose masks are kept, and their size
@@ -59,7 +59,7 @@ class ArtifactSearch:
         found = [artifact for label in bar for artifact in self._in_class(label)]
         if not labels:
             return Search([], 0, TOO_FEW)
-        layers = "".join(f", {layer.name}" for layer in observer.layers)
+        layers = "".join(f", layer {layer.name}" for layer in observer.layers)
         scope = (
             f"in up to {_PER_CLASS} samples each of {len(labels)} of {len(self._classes)} classes "
             f"(the input{layers})"
@@ -114,6 +114,8 @@ class ArtifactSearch:
         if imitation is None or (self._observer.is_table and imitation.fidelity < _IN_A_TABLE):
             return None
         if not imitation.is_small:
+            if len(marked) < _FEW and not is_sharply_divided(pattern):
+                return None  # a few photos in the same light are no artifact
             separation = min(separation, contrast.separation_in_the_input)
         elif imitation.leaves_only_noise and is_sharply_divided(pattern):
             return imitation

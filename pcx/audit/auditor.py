@@ -119,7 +119,12 @@ class Auditor:
         is_mixed = (labels.transform("nunique") > 1).to_numpy()[sample]
         is_leaked = np.isin(self._groups, groups[len(indices) :])
         claims = [
-            (DUPLICATES, (sizes[group] > 1)[sample] & ~is_mixed, 0.5, "are copies of one another."),
+            (
+                DUPLICATES,
+                (sizes[group] > 1)[sample] & ~is_mixed,
+                0.5,
+                "have a copy with the same label.",
+            ),
             (DUPLICATES, is_mixed, 1, "have a copy with another label."),
             (LEAK, is_leaked, 1, "have a copy in the test set, which flatters its results."),
         ]
@@ -139,12 +144,12 @@ class Auditor:
             self._note("labels", False, note)
             return
         found = label_errors(rows, self._groups[rows.positions], len(names))
-        is_last = found.depth == depths_of(rows)[-1]
-        self._note(
-            "labels",
-            True,
-            "" if is_last else f"at {found.depth}, since later layers know them by heart",
-        )
+        note = ""
+        if found.depth != depths_of(rows)[-1]:
+            note = f"(at the layer {found.depth}, since later ones know them by heart)"
+        elif self.fit.tests.trust[0] < 0.5:
+            note = "(but a network that has memorised its labels hides most errors)"
+        self._note("labels", True, note)
         for column, values in zip(
             ("p_label_error", "suggested", "is_label_error"), found, strict=False
         ):
@@ -160,7 +165,9 @@ class Auditor:
                 if votes.max() == len(members)
                 else f"other classes, {votes.max():,} of them like "
             )
-            predicate = f"look like {how_many}{names[other]}, and may be mislabelled."
+            predicate = (
+                f"look like {how_many}{store.classes.in_words(other)}, and may be mislabelled."
+            )
             if (p_value := np.prod(1 - p_errors)) <= self.rate:
                 yield Lead(
                     MISLABELLED,
@@ -182,7 +189,7 @@ class Auditor:
         votes = np.bincount(self.store.predictions[rows])
         predicate = (
             f"are never recognised as that. The model calls {votes.max():,} of them "
-            f"{self.store.classes.names[votes.argmax()]}; they may be mislabelled."
+            f"{self.store.classes.in_words(votes.argmax())}; they may be mislabelled."
         )
         return Lead(MISLABELLED, label, rows, predicate, np.nan, len(rows), int(votes.argmax()))
 
@@ -216,7 +223,9 @@ class Auditor:
         ):
             searched = [each for each in by_label if each is not None]
             scope = (
-                "" if len(searched) == len(found) else f"in {len(searched)} of {len(found)} classes"
+                ""
+                if len(searched) == len(found)
+                else f"in {len(searched)} of {len(found)} classes (others have too few cases)"
             )
             self._note(check, bool(searched), scope if searched else reason)
             tested = [lead for each in searched for lead in each]
@@ -231,7 +240,7 @@ def _foreign(groups: foreign.ForeignGroups, rows: Rows, label: int) -> Iterator[
         "something else."
     )
     for members, p_value in groups.of_class(rows):
-        yield Lead(OUTLIERS, label, rows.positions[members], predicate, p_value, len(members) / 2)
+        yield Lead(OUTLIERS, label, rows.positions[members], predicate, p_value, len(members) / 4)
 
 
 def _weak(rows: Rows, groups: np.ndarray, label: int) -> Iterator[Lead]:

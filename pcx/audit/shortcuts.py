@@ -24,7 +24,7 @@ _FEW_CLOSE_CALLS = 0.95  # training accuracy
 
 
 def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: float) -> Lead:
-    rows, name = rows_of_finding(store, artifact), store.classes.names[artifact.label]
+    rows, name = rows_of_finding(store, artifact), store.classes.in_words(artifact.label)
     others = np.sum(store.targets != artifact.label)
     if artifact.is_doubtful:
         predicate = (
@@ -45,7 +45,7 @@ def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: flo
     else:
         effect = (
             f"Adding it to other samples raises the logit of {name} by {artifact.shift:.1f} "
-            "standard deviations, which flips closer calls than those in the training data"
+            "standard deviations. Few training samples change their class, but new ones may"
         )
     at_stake = max(artifact.flips, 0) * others if is_used else 0
     if artifact.factor is not None:

@@ -25,7 +25,7 @@ def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
     name = fit.naming.get("findings", {}).get(group_key(lead.label, samples), "")
     guess = f" By a machine's guess, what sets them apart is “{name}”." if name else ""
     share = f"{is_member.mean():.0%}" if is_member.mean() >= 0.005 else "under 1%"
-    who = f"{len(samples):,} of {len(of_class):,} samples of {class_name} ({share})"
+    who = f"{len(samples):,} of {len(of_class):,} samples of {store.classes.in_words(lead.label)} ({share})"
     is_fitted = store.is_correct[of_class]
     prototypes, in_group = fit.prototype[of_class][is_fitted], is_member[is_fitted]
     return Finding(

@@ -52,6 +52,11 @@ class ClassMap:
         names_are_distinct = len(set(self.names)) == len(self.names)
         return label_array(batch, self.values or (self.names if names_are_distinct else None))
 
+    def in_words(self, label: int) -> str:
+        """A class's name for a sentence, in which a bare number would be hard to read."""
+        name = self.names[label]
+        return f"class {name}" if name.lstrip("-").isdecimal() else name
+
     def in_data_labels(self, numbers: np.ndarray) -> np.ndarray:
         """Give class numbers as the data's labels. `NO_LABEL` becomes "", or an unused integer."""
         if self.values is None:

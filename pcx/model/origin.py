@@ -21,7 +21,7 @@ from pcx.relevance.probe import Probe, are_of_one_model, behaves_as, starts_with
 from pcx.store.files import require_match
 from pcx.store.reader import RelevanceStore
 
-REFIT = "Use what it was made with, or fit again."
+REFIT = "Use what it was made with (on the command line, also its --weights), or fit again."
 
 
 def describe_task(task: Task, classes: ClassMap) -> str | None:

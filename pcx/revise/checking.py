@@ -23,6 +23,7 @@ TO_REMOVE, MOST_LOSS = 0.8, 0.01
 _MOST_VALIDATED, _FEW = 1000, 10
 _FELT = 0.03  # a smaller rise in probability is too noisy to take a share of
 _SMALLEST_SHIFT = 0.1
+_UNSEEN_BY_THE_CORRECTION = "training samples; for accuracy on new data, give validation samples"
 
 
 class Measures(NamedTuple):
@@ -42,19 +43,25 @@ class Attempt(NamedTuple):
     effect: float
     removed: float
     accuracy: float
+    marked_accuracy: float
     loss: float  # of accuracy
     loss_error: float  # its standard error
     changed: float  # the share of clean predictions
 
     @property
     def passes(self) -> bool:
-        """Whether enough is removed, and no loss beyond the limit shows above its noise."""
-        return self.removed >= TO_REMOVE and self.loss - self.loss_error <= MOST_LOSS
+        """Whether enough is removed, at a loss within the limit.
+
+        A few hundred samples measure the loss only roughly, so changed predictions add to it.
+        """
+        likely_loss = self.loss + self.changed / 6 - self.loss_error / 2
+        return self.removed >= TO_REMOVE and likely_loss <= MOST_LOSS
 
     @property
     def cost(self) -> float:
         """What is left, and what is damaged. A changed prediction is a risk even if right."""
-        return 1 - min(self.removed, 0.95) + 3 * self.loss + 2 * self.changed
+        left = 1 - min(self.removed, 0.95) + (1 - self.marked_accuracy) / 2
+        return left + 3 * self.loss + 2 * self.changed
 
     @property
     def leaves_little_to_gain(self) -> bool:
@@ -77,6 +84,8 @@ class Check:
             source = pairs.observer.model.open(validation, labelled=True)
             if not isinstance(source, Indexed):
                 raise DataError("validation= is read for each method, so it cannot be a stream.")
+            if next(source.labels(), None) is None:
+                raise DataError("validation= needs labels: (inputs, labels), or class folders.")
             self._observer, self._first = Observer(pairs.observer.model, source), ()
             self._indices = source.sampled(_MOST_VALIDATED, pairs.rng).indices
         self._labels = torch.from_numpy(labels_of(self._observer, self._indices))
@@ -86,7 +95,7 @@ class Check:
         if not len(pairs.marked):
             rises = self._before.with_it.softmax(1) - self._before.without.softmax(1)
             self.label = int(rises.mean(0).argmax())
-        self.class_name = pairs.observer.extractor.classes.names[self.label]
+        self.class_name = pairs.observer.extractor.classes.in_words(self.label)
         if not 0 < (self._labels == self.label).sum() < self.size - 1:
             raise CorrectionError(
                 f"The check needs samples of {self.class_name} that lack the artifact, and samples "
@@ -99,10 +108,12 @@ class Check:
         ].double()
         self.effect = self._effect(self._before)
         self.accuracy = float(self._is_right(self._before) @ self._weights)
+        self.marked_accuracy = self._marked_accuracy(self._before)
         if self.effect.probability < _FELT and self.effect.shift < _SMALLEST_SHIFT:
             raise CorrectionError(
                 f"Adding the artifact turns {max(self.effect.flips, 0):.0%} of other samples into "
                 f"{self.class_name}, and hardly raises its logit, so there is nothing to remove."
+                + (" Do the validation samples have it already?" if self.is_validated else "")
             )
 
     def __call__(self, method: str, model: nn.Module) -> Attempt:
@@ -114,7 +125,8 @@ class Check:
             # Hiding evidence pulls all logits together, so here only a part of the shift counts.
             left = [effect.probability / self.effect.probability, *(x - 0.3 for x in left)]
         if self.effect.flips >= 0.1:
-            left.append(effect.flips / self.effect.flips)
+            left.append(abs(effect.flips) / self.effect.flips)
+        left.append(self._turned_against(after))
         removed = float(np.clip(1 - max(left), 0, 1)) * self._on_real_samples(after)
         losses = self._is_right(before) - self._is_right(after)
         return Attempt(
@@ -123,10 +135,20 @@ class Check:
             effect.flips,
             removed,
             float(self._is_right(after) @ self._weights),
+            self._marked_accuracy(after),
             float(losses @ self._weights),
             float(((losses - losses.mean()) * self._weights).norm()),
             float((before.without.argmax(1) != after.without.argmax(1)).double().mean()),
         )
+
+    def _marked_accuracy(self, measures: Measures) -> float:
+        return float((measures.with_it.argmax(1) == self._labels).double() @ self._weights)
+
+    def _turned_against(self, after: Measures) -> float:
+        """How much more its own class suffers from the artifact than others do, beyond noise."""
+        lost = self._is_right(after) - (after.with_it.argmax(1) == self._labels).double()
+        own, others = lost[self._labels == self.label], lost[self._labels != self.label]
+        return float(own.mean() - others.mean() - own.std().nan_to_num(1) / len(own) ** 0.5)
 
     def _on_real_samples(self, after: Measures) -> float:
         """Below 1 if a correction acts on the imitation, but far less on the real artifact."""
@@ -199,8 +221,8 @@ class Correction:
     table : DataFrame
         A row for the original model and for each method: the `effect` (the share of other classes'
         samples that the artifact turns into its class) and the share `removed`; without the
-        artifact, the balanced `accuracy` and the share of predictions that has `changed`; and
-        whether it has `passed`.
+        artifact, the balanced `accuracy` and the share of predictions that has `changed`; the
+        `marked_accuracy` with it; and whether it has `passed`.
     """
 
     method: str
@@ -212,20 +234,25 @@ class Correction:
     @classmethod
     def of(cls, best: Attempt, attempts: list[Attempt], check: Check) -> Self:
         """Sum up the attempts."""
-        rows = {"original": (check.effect.flips, 0.0, check.accuracy, 0.0, False)}
-        rows |= {x.method: (x.effect, x.removed, x.accuracy, x.changed, x.passes) for x in attempts}
-        table = pd.DataFrame(
-            rows.values(), list(rows), ["effect", "removed", "accuracy", "changed", "passed"]
-        )
-        verdict = "Corrected by" if best.passes else "Not corrected. The best attempt was"
-        kind = "validation samples" if check.is_validated else "training samples that were held out"
+        original = check.effect.flips, 0.0, check.accuracy, check.marked_accuracy, 0.0, False
+        rows = {"original": original} | {
+            x.method: (x.effect, x.removed, x.accuracy, x.marked_accuracy, x.changed, x.passes)
+            for x in attempts
+        }
+        columns = ["effect", "removed", "accuracy", "marked_accuracy", "changed", "passed"]
+        table = pd.DataFrame(rows.values(), list(rows), columns).rename_axis("model")
+        verdict = f"Corrected by {best.method!r}"
+        if not best.passes:
+            fault = "removes too little" if best.removed < TO_REMOVE else "costs too much accuracy"
+            verdict = f"The check has failed, since {best.method!r} {fault}"
+        kind = "validation samples" if check.is_validated else _UNSEEN_BY_THE_CORRECTION
         sentence = (
-            f"{verdict} {best.method!r}: it removes {best.removed:.0%} of the artifact's effect. "
-            f"The artifact turned {max(check.effect.flips, 0):.0%} of other samples into "
-            f"{check.class_name}, and then {max(best.effect, 0):.0%}. Accuracy without it goes "
+            f"{verdict}: {best.removed:.0%} of the artifact's effect is gone. "
+            f"It turned {max(check.effect.flips, 0):.0%} of other samples into "
+            f"{check.class_name}, and now {max(best.effect, 0):.0%}. Accuracy without it goes "
             f"from {check.accuracy:.1%} to {best.accuracy:.1%}, on {check.size:,} {kind}."
         )
-        return cls(best.method, best.removed, best.passes, sentence, table.rename_axis("model"))
+        return cls(best.method, best.removed, best.passes, sentence, table)
 
     def __repr__(self) -> str:
         return f"{self.sentence}\n{self.table.round(3).to_string()}"

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CACHE_BYTES = 2_000_000_000
+_WAYS = (
+    "Give a finding, a list with the data set index of at least one sample that has the artifact, "
+    "or artifact=, a function that adds it."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -292,15 +296,19 @@ def as_mask(samples: Any, source: Indexed) -> np.ndarray:
     """Say for each of the source's samples whether `samples` names it."""
     if hasattr(samples, "marked_samples"):
         samples = samples.marked_samples("spurious")
-    elif isinstance(samples, pd.DataFrame):
+        if not len(samples):
+            raise DataError(f"Nothing is marked 'spurious'. {_WAYS}")
+    elif isinstance(samples, pd.DataFrame) or hasattr(samples, "findings"):
         raise DataError("Give one finding, as in audit.findings.iloc[0], and correct them in turn.")
     elif isinstance(samples, pd.Series | tuple) and hasattr(samples, "samples"):
         samples = samples.samples
+    if callable(samples):
+        raise DataError("Pass a function by its keyword: artifact=function.")
     indices = host_array(list(samples) if isinstance(samples, set) else samples)
     if indices.dtype == bool and indices.shape == (len(source.dataset),):
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
-        raise DataError("samples must name at least one sample, by its data set index.")
+        raise DataError(f"That names no samples. {_WAYS}")
     unknown = np.setdiff1d(indices, source.indices)
     if unknown.size:
         raise DataError(f"The data has no sample {unknown[0]}. Pass the data that was audited.")

@@ -43,19 +43,20 @@ class Eraser:
         right = np.r_[marked[cut:] @ weights + bias > 0, clean[cut:] @ weights + bias <= 0]
         return torch.tensor(np.append(*fit_svm(marked, clean))), float(right.mean())
 
-    def solve(self, clean_weight: float = _CLEAN_WEIGHT) -> tuple[Tensor, Tensor, float]:
-        """Give the map's matrix and offset, and the share of what is added that it predicts."""
+    def solve(self, is_gated: bool = False) -> tuple[Tensor, Tensor, float]:
+        """Give the map's matrix and offset, and the share of what is added that it predicts.
+
+        Behind a gate, it never meets clean values.
+        """
         marked, clean, cross, size = self._sums
-        moments, width = marked + clean_weight * clean, cross.shape[1]
+        moments, width = marked + (0 if is_gated else _CLEAN_WEIGHT) * clean, cross.shape[1]
         variance = (clean.diagonal() / self._count - (clean[-1] / self._count) ** 2)[:-1].mean()
-        ridge = torch.full(
-            (width + 1,), float(variance) * (0.3 * width + 1e-3 * self._count) + 1e-9
-        )
-        ridge[-1] = 0
-        weights = torch.linalg.solve(moments + ridge.diag(), cross)
-        # Regression shrinks. The mean of what is added must go in full, or a part still counts.
-        removed = (marked[-1] - clean[-1]) @ weights
-        gain = (cross[-1] @ cross[-1] / (removed @ cross[-1]).clamp_min(1e-30)).clamp(1, 6)
+        ridge = float(variance) * (0.3 * width + 1e-3 * self._count) + 1e-9
+        weights = torch.linalg.solve(moments + torch.tensor([ridge] * width + [0]).diag(), cross)
         explained = float((weights * cross).sum() / size.clamp_min(1e-30))
-        weights = gain * weights
+        if not is_gated:
+            # Regression shrinks. On average, all that is added must go, and nothing else.
+            removed = (marked[-1] - clean[-1]) @ weights
+            weights *= (cross[-1] @ cross[-1] / (removed @ cross[-1]).clamp_min(1e-30)).clamp(1, 6)
+            weights[-1] -= clean[-1] @ weights / self._count
         return (torch.eye(width) - weights[:-1].T).float(), -weights[-1].float(), explained

@@ -90,7 +90,7 @@ def gated(reading: Reading, schedule: Schedule) -> nn.Module | None:
     # The later the layer, the less can make the artifact count again.
     good = [layer for layer, (_, accuracy) in gates.items() if accuracy >= best - 0.02]
     layer = max(good, key=lambda layer: order.index(layer.site))
-    matrix, offset, _ = erasers[layer].solve(clean_weight=0.1)
+    matrix, offset, _ = erasers[layer].solve(is_gated=True)
     corrected = copy_of(reading.pairs.observer.model.module)
     numbers = {"matrix": matrix, "offset": offset, "gate": gates[layer][0]}
     attach_shift(corrected, reading.pairs.observer.engine, layer, numbers)

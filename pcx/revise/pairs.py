@@ -21,7 +21,7 @@ from pcx.revise.direction import as_mask, on_channels
 
 _MOST_SAMPLES, _ONE_HELD_OUT_IN = 1500, 3
 _FEWEST = 3
-_NOT_AN_ARTIFACT = ("mislabelled", "duplicates", "test leak", "weak slice", "shared strategy")
+_ARTIFACTS = ("shortcut", "unused artifact", "distinct group", "context")  # kinds of finding
 _GIVE_A_FUNCTION = "Give artifact=, a function that adds it to a batch of inputs."
 
 
@@ -76,9 +76,10 @@ class Pairs:
         source = self.observer.source
         if samples is None and artifact is not None:
             return source.indices[:0]
-        if getattr(samples, "kind", None) in _NOT_AN_ARTIFACT:
+        kind = getattr(samples, "kind", None)
+        if isinstance(kind, str) and kind not in _ARTIFACTS and artifact is None:
             raise DataError(
-                f"A finding of the kind {samples.kind!r} has no artifact to remove. Mend the data "
+                f"A finding of the kind {kind!r} has no artifact to remove. Mend the data "
                 "and train again; sample_table() lists the samples."
             )
         return self.rng.permutation(source.indices[as_mask(samples, source)])
@@ -100,7 +101,7 @@ class Pairs:
             return change, change
         if observer.are_tokens:
             raise CorrectionError(f"pcx cannot imitate an artifact in text. {_GIVE_A_FUNCTION}")
-        if run is not None and getattr(samples, "kind", None) == "context":
+        if run is not None and str(getattr(samples, "kind", None)) == "context":
             label, factor = int(samples.label), int(samples.factor)
             return context_paste(observer, run.store_, run.fit_, label, factor)[1].split()
         alike = self._of_the_same_classes(others)

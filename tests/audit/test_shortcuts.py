@@ -13,7 +13,9 @@ from torchvision.transforms.functional import gaussian_blur
 import pcx
 from pcx import demo, revise
 from pcx.artifacts.filters import Filter, Recolouring
+from pcx.revise.checking import Check
 from pcx.revise.erasing import Eraser
+from pcx.revise.pairs import Pairs
 
 KNOWN, MARKED = torch.tensor([0, 2, 4, 8]), np.arange(60)
 ARTIFACTS = {
@@ -98,12 +100,15 @@ def test_the_first_finding_is_removed(make, tmp_path):
     corrected = run.correct(run.audit().findings.iloc[0])
     (before, accuracy), (after, kept) = (true_effect(x, artifact) for x in (run.model, corrected))
     assert before > 0.3 and after < 0.2 * before and kept > accuracy - 0.02
+    x, y = clothes("test", 100)
+    recalls = [(corrected(each[y == 0]).argmax(1) == 0).float().mean() for each in (x, artifact(x))]
+    assert recalls[1] > recalls[0] - 0.25  # the artifact must not speak against its class now
     assert corrected.correction.passed and "Corrected by" in repr(corrected.correction)
     torch.testing.assert_close(run.model.state_dict(), weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["last-layer", "balanced", "positions", "gated", "fine-tune"])
-@pytest.mark.filterwarnings("ignore:Not corrected")
+@pytest.mark.filterwarnings("ignore:The check has failed")
 def test_each_method_from_a_function_can_be_saved_and_explained(bordered, method, tmp_path):
     artifact, (x, y) = ARTIFACTS["a border"], clothes("test", 100)
     corrected = bordered.correct(artifact=artifact, method=method, steps=100, validation=(x, y))
@@ -123,9 +128,9 @@ def test_a_failure_is_never_returned_as_a_success(bordered):
         return shirts[torch.randint(90, (len(x),))]
 
     options = {"artifact": replaced, "validation": clothes("test", 50)}
-    with pytest.raises(pcx.CorrectionError, match="Not corrected"):
+    with pytest.raises(pcx.CorrectionError, match="The check has failed"):
         bordered.correct(**options, steps=30)
-    with pytest.warns(UserWarning, match="Not corrected"):
+    with pytest.warns(UserWarning, match="The check has failed"):
         assert not bordered.correct(**options, method="last-layer").correction.passed
     with pytest.raises(pcx.CorrectionError, match="nothing to remove"):
         bordered.correct(artifact=lambda x: x)
@@ -133,6 +138,21 @@ def test_a_failure_is_never_returned_as_a_success(bordered):
         bordered.correct(artifact=lambda x: x[0])
     with pytest.raises(pcx.DataError, match="no artifact to remove"):
         bordered.correct(bordered.audit().findings.assign(kind="duplicates").iloc[0])
+
+
+def test_an_inverted_shortcut_fails_the_check(bordered):
+    class Inverted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = bordered.correct(artifact=ARTIFACTS["a border"], method="gated")
+
+        def forward(self, x):
+            return self.model(x) - 99 * (x[:, 0, 0, :1] == 0.6) * torch.eye(4)[0]
+
+    source, model = bordered.concepts.training.source, pcx.ConceptModel.of(bordered)
+    check = Check(Pairs(model, None, source, None, ARTIFACTS["a border"], None, 0), None)
+    assert check("fair", Inverted().model).passes
+    assert check("inverted", Inverted()).removed < 0.5
 
 
 def test_a_run_file_alone_shows_a_plain_artifact_as_untested(tmp_path):

@@ -12,7 +12,9 @@ from pcx.revise import corrections
 from pcx.revise import direction as directions
 from pcx.revise.clarc import METHODS
 
-pytestmark = pytest.mark.filterwarnings("ignore:(The correction is not checked|Not corrected)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:(The correction is not checked|The check has failed)"
+)
 
 
 @pytest.fixture(scope="module")

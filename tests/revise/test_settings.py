@@ -13,7 +13,9 @@ from pcx.revise import training
 from pcx.support.progress import progress_bar
 from tests import reference as ref
 
-pytestmark = pytest.mark.filterwarnings("ignore:(The correction is not checked|Not corrected)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:(The correction is not checked|The check has failed)"
+)
 CLASSES = [2, 0]
 NAMED = [0, 1, 2, 3]
 
