@@ -27,7 +27,11 @@ from pcx.data.classes import Classes, class_names_of, label_problem, require_mat
 from pcx.data.opening import with_labels
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
-from pcx.errors import DataError, MismatchError
+from pcx.errors import DataError, MismatchError, PCXError
+from pcx.explore import showing
+from pcx.explore.content import Content
+from pcx.explore.report import write_report
+from pcx.explore.session import Session
 from pcx.extraction.filling import Extraction, Overwrite
 from pcx.extraction.update import classes_after_growth
 from pcx.model.concept_model import ConceptModel
@@ -46,6 +50,7 @@ from pcx.run import risk as risks
 from pcx.run.drift import Drift, drift
 from pcx.run.fit import Fit
 from pcx.run.held_out import checked_groups, errors_of, require_held_out
+from pcx.run.members import same_samples
 from pcx.run.parameters import plain_parameters, restored_parameters
 from pcx.run.saving import remember, save_run
 from pcx.run.scoring import ChosenScore
@@ -56,10 +61,14 @@ from pcx.store.reader import RelevanceStore
 from pcx.store.runs import read_run
 from pcx.support.cluster import open_pool
 from pcx.support.files import side_file
+from pcx.support.illustrated import Illustrator, Table
 from pcx.support.pool import Pool
+from pcx.views.pages import page_path
+from pcx.views.sheets import Sheet
 
 if TYPE_CHECKING:
     from pcx.concepts.figures import Figures
+    from pcx.explore.widget import Widget
 
 _MODEL_SETTINGS = (
     "task",
@@ -265,6 +274,9 @@ class PCX(BaseEstimator):
         with open_pool(self.backend, self.address) as pool:
             self._fit_on_data(model, source, path, "if different", earlier_store, groups, pool)
         self.fit_.adopt_notes(earlier_fit, earlier_store.classes.labels_in(self.store_.classes))
+        self.fit_.notes.take_sample_notes(
+            earlier_fit.notes, same_samples(earlier_store, self.store_)
+        )
         return self
 
     def calibrate(self, data: Any, y: Any = None) -> Self:
@@ -311,7 +323,8 @@ class PCX(BaseEstimator):
             A row for each sample. As an array it is the predicted labels.
         """
         result = self.concepts.judge(data, self.false_alarm_rate)
-        return replace(result, label=self.store_.classes.in_data_labels(result.label))
+        labels = self.store_.classes.in_data_labels(result.label)
+        return replace(result, label=labels, illustrator=Illustrator(self, keeps_it_alive=False))
 
     def transform(self, data: Any) -> np.ndarray:
         """Give the concept vectors that explain the predictions.
@@ -434,7 +447,7 @@ class PCX(BaseEstimator):
             class, and `context_share` how much of its relevance lies there. `attrs` has the
             `remainder`, the `layer` and a `sentence`.
         """
-        return self.concepts.factors.table(label)
+        return self.concepts.factors.table(label).illustrated_by(self)
 
     def factor_maps(self, x: Any, label: int | str | None = None) -> np.ndarray:
         """Show where each factor counts in one input.
@@ -504,7 +517,8 @@ class PCX(BaseEstimator):
             A row for each factor, the best first: `label`, `class_name`, `factor`, `score` (a
             cosine), `name` and `share`.
         """
-        return self.concepts.names.search(query, encoder, lambda: self.audit().findings)
+        found = self.concepts.names.search(query, encoder, lambda: self.audit().findings)
+        return Table(found).illustrated_by(self)
 
     def explain(
         self, x: Any, label: int | str | None = None, prototype: int | None = None
@@ -580,7 +594,8 @@ class PCX(BaseEstimator):
         inspection = self._inspection()
         auditor.why_no_search = inspection.search()
         auditor.context = inspection.context()
-        return auditor.run(min_score)
+        audit = auditor.run(min_score)
+        return replace(audit, findings=Table(audit.findings).illustrated_by(self))
 
     def search_artifacts(self) -> Self:
         """Make the audit's search for artifacts now, so that a saved run needs no model for it.
@@ -632,9 +647,61 @@ class PCX(BaseEstimator):
         Path
             The page.
         """
-        from pcx.report.builder import write_report  # matplotlib is slow to import
+        return write_report(page_path(Path(path)), self._content())
 
-        return write_report(Path(path), self.concepts, self.summary(), self.audit())
+    def explore(self, data: Any = None, *, path: str | Path | None = None) -> "Widget":
+        """Look through the run by clicking, in a notebook. It needs the extra `explore`.
+
+        Parameters
+        ----------
+        data : anything that `predict` takes, optional
+            New samples to review, the riskiest first.
+        path : str or Path, optional
+            A run file, in which each mark is saved at once. Otherwise `save` keeps them.
+
+        Returns
+        -------
+        Widget
+            Its `selection` is the data set indices of the selected samples.
+        """
+        from pcx.explore.widget import Widget  # anywidget is optional
+
+        return Widget(self._session(data, path))
+
+    def show(self, thing: Any, count: int = 24) -> Sheet:
+        """Show samples as pictures, or as text.
+
+        Parameters
+        ----------
+        thing : list of int, finding, Audit, Prediction or DataFrame
+            Training samples by their indices, or as rows of `sample_table` or `neighbours`; a
+            finding; factors as rows of `factors` or `search`; or predictions, the riskiest first.
+        count : int, default 24
+            The most to show.
+
+        Returns
+        -------
+        Sheet
+            A notebook shows it. Its `plot()` is a matplotlib figure.
+        """
+        return showing.show(self.concepts, thing, count)
+
+    def neighbours(self, x: Any, count: int = 8) -> pd.DataFrame:
+        """Find the training samples that the model sees as most like one input.
+
+        Parameters
+        ----------
+        x
+            As for `explain`. A training sample, named by its index, is not its own neighbour.
+        count : int, default 8
+
+        Returns
+        -------
+        DataFrame
+            A row for each, the nearest first: `index`, `label`, `class_name`, `similarity` (the
+            cosine of the centred last features) and any `file`. A notebook adds their pictures.
+        """
+        return Table(showing.neighbours(self.concepts, x, count)).illustrated_by(self)
 
     def sample_table(self, findings: Audit | None = None) -> pd.DataFrame:
         """List every training sample with its prototype, its p-value and its findings.
@@ -675,8 +742,40 @@ class PCX(BaseEstimator):
         self.fit_.notes.set_prototype(key, mark, name)
         return self
 
+    def mark_samples(
+        self,
+        samples: Any,
+        mark: str | None = None,
+        name: str | None = None,
+        label: int | str | None = None,
+    ) -> Self:
+        """Mark, name or relabel training samples. `save` keeps that, and `sample_table` lists it.
+
+        Parameters
+        ----------
+        samples : list of int
+            Data set indices.
+        mark : {"valid", "spurious", "mislabelled", ""}, optional
+        name : str, optional
+        label : int or str, optional
+            The class that they belong to. It is only noted: neither data nor fit is changed. For
+            all three, "" removes the earlier value and None leaves it.
+
+        Returns
+        -------
+        self
+        """
+        self._require_fitted()
+        classes, indices = (
+            self.store_.classes,
+            showing.checked_indices(self.store_.indices, samples),
+        )
+        new_label = label if label is None or label == "" else classes.names[classes.label(label)]
+        self.fit_.notes.set_samples(indices.tolist(), mark, name, new_label)
+        return self
+
     def marked_samples(self, mark: str = "spurious") -> np.ndarray:
-        """Find the training samples behind the prototypes with a mark.
+        """Find the training samples with a mark: their own, or else their prototype's.
 
         Parameters
         ----------
@@ -689,7 +788,11 @@ class PCX(BaseEstimator):
         """
         self._require_fitted()
         marks = self.fit_.notes.of_samples(self.store_.predictions, self.fit_.prototype)[1]
-        return np.unique(self.store_.indices[(marks == mark) & self.fit_.usable(self.store_)])
+        own, indices = self.fit_.notes.sample_marks, self.store_.indices
+        by_prototype = (
+            (marks == mark) & self.fit_.usable(self.store_) & ~np.isin(indices, list(own))
+        )
+        return np.union1d(indices[by_prototype], np.array([i for i in own if own[i] == mark], int))
 
     def name_concept(self, concept: int, name: str) -> Self:
         """Name a concept, for all figures and sentences. `save` keeps the name.
@@ -848,6 +951,17 @@ class PCX(BaseEstimator):
         labels = rows.table.labels[rows.positions]
         return rows, problems[0] if problems else label_problem(labels, rows.prediction)
 
+    def _content(self) -> Content:
+        model = self.concept_model_.model
+        name = self.model_name_ or ("the model" if model is None else type(model).__name__)
+        return Content(self.concepts, self.summary(), self.audit(), name)
+
+    def _session(self, data: Any, path: str | Path | None) -> Session:
+        session = Session(self, self._content(), None if path is None else Path(path))
+        if data is not None:
+            session.review(data)
+        return session
+
     def _inspection(self) -> Inspection:
         training = self.concepts.training
         source = (lambda: training.source) if training.are_at_hand else None
@@ -957,7 +1071,14 @@ class PCX(BaseEstimator):
         return f"PCX({type(self.model).__name__}, layer={self.layer!r}), not fitted"
 
     def _repr_html_(self) -> str | None:
-        return self.summary()._repr_html_() if self.__sklearn_is_fitted__() else None
+        if not self.__sklearn_is_fitted__():
+            return None
+        try:
+            has_pictures = self.concepts.training.has_pictures
+        except PCXError:  # the samples have moved
+            has_pictures = False
+        pictures = showing.classes(self.concepts)._repr_html_() if has_pictures else ""
+        return self.summary()._repr_html_() + pictures
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {}  # scikit-learn's diagram would hide the summary

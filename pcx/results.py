@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from pcx.support.illustrated import Illustrator
 from pcx.support.tables import PREDICTIONS, write_csv
 
 
@@ -93,9 +94,10 @@ class Prediction:
     test_names: tuple[str, ...]
     calibration: str
     origin: InputOrigin = field(default_factory=InputOrigin)
+    illustrator: Illustrator = field(default_factory=Illustrator)
 
     def _columns(self) -> dict[str, Any]:
-        shared = ("test_names", "calibration", "origin")
+        shared = ("test_names", "calibration", "origin", "illustrator")
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in shared}
 
     def __len__(self) -> int:
@@ -157,4 +159,5 @@ class Prediction:
 
     def _repr_html_(self) -> str:
         table = self.to_frame().drop(columns="calibration").round(3)
-        return f"<p>{self.headline()}</p>{table.to_html(max_rows=10, index=False)}"
+        rows = table.to_html(max_rows=10, index=False)
+        return f"<p>{self.headline()}</p>{self.illustrator(self)}{rows}"

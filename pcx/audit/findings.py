@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pcx.store.reader import RelevanceStore
+from pcx.support.illustrated import Table
 
 SHORTCUT, UNUSED, CONTEXT = "shortcut", "unused artifact", "context"
 MISLABELLED, DUPLICATES, LEAK = "mislabelled", "duplicates", "test leak"
@@ -51,7 +52,7 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
-    """The findings of an audit, and what it has checked.
+    """The findings of an audit, and what it has checked. `audit[0]` is the first finding.
 
     Attributes
     ----------
@@ -82,6 +83,9 @@ class Audit:
     def __len__(self) -> int:
         return len(self.findings)
 
+    def __getitem__(self, place: int) -> pd.Series:
+        return self.findings.iloc[place]
+
     def scope(self) -> list[str]:
         """Say in sentences what was checked, and what was not."""
         done = [f"{x.check} {x.note}".strip() for x in self.checks.itertuples() if x.done]
@@ -89,18 +93,23 @@ class Audit:
         left = (x for x in self.checks.itertuples() if not x.done)
         return lines + [f"Not checked: {x.check}. {x.note}" for x in left]
 
+    def closing_lines(self) -> list[str]:
+        """Give what follows the first ten findings when an audit is shown."""
+        more = [f"... and {len(self) - _SHOWN:,} more in .findings"] if len(self) > _SHOWN else []
+        return (more if len(self) else ["No findings in what was checked."]) + self.scope()
+
     def _lines(self) -> list[str]:
-        top = self.findings.head(_SHOWN).itertuples()
-        lines = [f"{place}. [{row.kind}] {row.sentence}" for place, row in enumerate(top, 1)]
-        if len(self) > _SHOWN:
-            lines.append(f"... and {len(self) - _SHOWN:,} more in .findings")
-        return (lines or ["No findings in what was checked."]) + self.scope()
+        top = enumerate(self.findings.head(_SHOWN).itertuples(), 1)
+        return [
+            f"{place}. [{row.kind}] {row.sentence}" for place, row in top
+        ] + self.closing_lines()
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
 
     def _repr_html_(self) -> str:
-        return "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
+        pictures = self.findings.illustrator(self) if isinstance(self.findings, Table) else ""
+        return pictures or "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
 
 
 def rows_of_finding(store: RelevanceStore, finding: Any) -> np.ndarray:

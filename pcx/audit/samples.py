@@ -20,6 +20,8 @@ def sample_table(
     judged = audit.samples
     suggested = names[judged["suggested"].fillna(0).to_numpy(int)]
     prototype_names, marks = fit.notes.of_samples(store.predictions, fit.prototype)
+    indices, notes = pd.Series(store.indices), fit.notes
+    own_marks = indices.map(notes.sample_marks)
     return pd.DataFrame(
         {
             "index": store.indices,
@@ -29,7 +31,9 @@ def sample_table(
             "predicted": names[store.predictions],
             "prototype": fit.prototype,
             "prototype_name": prototype_names,
-            "mark": marks,
+            "mark": np.where(own_marks.isna(), marks, own_marks),
+            "sample_name": [notes.sample_names.get(index, "") for index in indices],
+            "new_label": [notes.new_labels.get(index, "") for index in indices],
             "p_value": p_values,
             "is_outlier": p_values <= false_alarm_rate,
             "finding": finding,

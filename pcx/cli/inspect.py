@@ -127,10 +127,37 @@ def report(
         print(f"Wrote {options.open_checkpoint(run, data, device).report(out, localisation)}")
         return
     fitted = options.open_run(run, model, weights, device, data, needs_model=False)
-    if fitted.model is None:
-        print("Without --model, the report's findings have no heatmaps.")
     options.add_names(fitted, run, names, encoder)
     print(f"Wrote {fitted.report(out)}")
+
+
+def explore(
+    run: options.Run,
+    review: Annotated[
+        Path | None, Option(exists=True, help="New images or texts, to list by their risk.")
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="By default any that is free.")] = 0,
+    browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
+    model: options.RunModel = None,
+    weights: options.Weights = None,
+    data: options.Moved = None,
+    device: options.Device = None,
+    names: options.Names = False,
+    encoder: options.Encoder = None,
+) -> None:
+    """Look through a run by clicking, on a page that only this machine can open."""
+    import webbrowser
+    from contextlib import suppress
+
+    from pcx.explore.server import Server
+
+    fitted = options.open_run(run, model, weights, device, data, needs_model=review is not None)
+    options.add_names(fitted, run, names, encoder)
+    with Server(fitted._session(review, run), port) as server, suppress(KeyboardInterrupt):
+        print(f"Open {server.address}\nMarks are saved in {run}. Stop with Ctrl+C.", flush=True)
+        if browser:
+            webbrowser.open(server.address)
+        server.serve_forever()
 
 
 def mark(

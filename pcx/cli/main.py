@@ -32,6 +32,7 @@ for command in (
     revise.audit,
     revise.revise,
     inspect.report,
+    inspect.explore,
     inspect.mark,
     fit.layers,
     train.train,

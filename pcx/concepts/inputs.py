@@ -18,11 +18,14 @@ def one_input(explorer: Explorer, x: Any) -> Inputs:
     """Open an input, a training sample by its index or file name, or a row of a result."""
     if isinstance(x, Prediction):
         return _predicted_input(explorer, x)
-    if isinstance(x, pd.DataFrame) and len(x) == 1 and {"index", "class_name"} <= {*x}:
-        x = x.iloc[0]
-    if isinstance(x, pd.Series) and {"index", "class_name"} <= {*x.index}:
-        x = _sample_of_row(x)
-    store = explorer.store
+    if (row := training_row(explorer, x)) is not None:
+        return explorer.training.inputs([row])
+    return explorer.model.one_input(_as_sample(x))
+
+
+def training_row(explorer: Explorer, x: Any) -> int | None:
+    """The first stored row of the training sample that `x` names, if it names one."""
+    store, x = explorer.store, _as_sample(x)
     if isinstance(x, Integral):
         rows = np.flatnonzero(store.indices == x)
         if not rows.size:
@@ -30,7 +33,7 @@ def one_input(explorer: Explorer, x: Any) -> Inputs:
                 f"No training sample has the index {x}. sample_table() lists them. For a new "
                 "sample, pass it or its row of the result: run.explain(result[3])."
             )
-        return explorer.training.inputs(rows[:1])
+        return int(rows[0])
     if isinstance(x, str | Path) and store.files is not None and not Path(x).exists():
         name = Path(x).as_posix()
         rows = np.flatnonzero(store.files == name)
@@ -39,8 +42,15 @@ def one_input(explorer: Explorer, x: Any) -> Inputs:
         if rows.size:
             if len(files := np.unique(store.files[rows])) > 1:
                 raise DataError(f"{x} may be {files[0]} or {files[1]}. Give it with its folder.")
-            return explorer.training.inputs(rows[:1])
-    return explorer.model.one_input(x)
+            return int(rows[0])
+    return None
+
+
+def _as_sample(x: Any) -> Any:
+    if isinstance(x, pd.DataFrame) and len(x) == 1 and {"index", "class_name"} <= {*x}:
+        x = x.iloc[0]
+    is_row = isinstance(x, pd.Series) and {"index", "class_name"} <= {*x.index}
+    return _sample_of_row(x) if is_row else x
 
 
 def _sample_of_row(row: pd.Series) -> int | Path:

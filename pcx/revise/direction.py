@@ -294,6 +294,7 @@ def fit_svm(inside: np.ndarray, outside: np.ndarray) -> tuple[np.ndarray, float]
 
 def as_mask(samples: Any, source: Indexed) -> np.ndarray:
     """Say for each of the source's samples whether `samples` names it."""
+    samples = getattr(samples, "selection", samples)
     if hasattr(samples, "marked_samples"):
         samples = samples.marked_samples("spurious")
         if not len(samples):

@@ -31,6 +31,11 @@ class Search:
     hypotheses: int
     scope: str  # what was searched, in words; without any hypothesis, why nothing was
 
+    def places_of(self, samples: np.ndarray) -> list[np.ndarray]:
+        """Where the artifact of these samples lies in the first of them, if that is known."""
+        found = (x.places for x in self.artifacts if np.array_equal(x.samples, samples))
+        return [each for places in found if places is not None for each in places]
+
     def state(self) -> dict[str, Any]:
         found = {str(place): vars(each) for place, each in enumerate(self.artifacts)}
         return vars(self) | {"artifacts": found}

@@ -55,6 +55,16 @@ def group_key(label: int, samples: np.ndarray) -> str:
     return f"{label} {xxhash.xxh3_64_hexdigest(np.sort(samples).astype('<i8').tobytes())}"
 
 
+def same_samples(earlier: RelevanceStore, later: RelevanceStore) -> dict[int, int]:
+    """The later index of each earlier sample: by its file, or else by its place and content."""
+    if earlier.files is not None and later.files is not None:
+        by_file = dict(zip(later.files, later.indices.tolist(), strict=True))
+        pairs = zip(earlier.indices.tolist(), earlier.files, strict=True)
+        return {index: by_file[file] for index, file in pairs if file in by_file}
+    kept = earlier.sample_indices[np.isin(earlier.checksums, later.checksums)].tolist()
+    return dict(zip(kept, kept, strict=True))
+
+
 def members_of(store: RelevanceStore, fit: Fit, class_: int | str) -> Members:
     label = store.classes.label(class_)
     name = store.classes.names[label]

@@ -8,28 +8,44 @@ import numpy as np
 from pcx.errors import PCXError
 
 MARKS = ("valid", "spurious", "mislabelled")
+SAMPLE_NOTES = ("sample_marks", "sample_names", "new_labels")
 
 
 @dataclass
 class Notes:
-    """Names by concept and by (label, factor), and names and marks by (label, prototype)."""
+    """By concept, by (label, prototype), by (label, factor), and by a sample's data set index."""
 
     concept_names: dict[int, str] = field(default_factory=dict)
     prototype_names: dict[tuple[int, int], str] = field(default_factory=dict)
     marks: dict[tuple[int, int], str] = field(default_factory=dict)
     factor_names: dict[tuple[int, int], str] = field(default_factory=dict)
+    sample_marks: dict[int, str] = field(default_factory=dict)
+    sample_names: dict[int, str] = field(default_factory=dict)
+    new_labels: dict[int, str] = field(default_factory=dict)  # as class names
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))
 
     def set_prototype(self, key: tuple[int, int], mark: str | None, name: str | None) -> None:
         """None leaves a value as it is, and "" removes it."""
-        if mark and mark not in MARKS:
-            raise PCXError(
-                f"A mark is one of {', '.join(MARKS)}, or '' to remove it; not {mark!r}."
-            )
+        _require_mark(mark)
         _set(self.marks, key, mark)
         _set(self.prototype_names, key, name)
+
+    def set_samples(
+        self, indices: list[int], mark: str | None, name: str | None, label: str | None
+    ) -> None:
+        """Likewise."""
+        _require_mark(mark)
+        for index in indices:
+            for table, text in zip(SAMPLE_NOTES, (mark, name, label), strict=True):
+                _set(getattr(self, table), index, text)
+
+    def take_sample_notes(self, earlier: Notes, indices: dict[int, int]) -> None:
+        """`indices` has the present index of each earlier sample that is still there."""
+        for table in SAMPLE_NOTES:
+            notes = getattr(earlier, table).items()
+            setattr(self, table, {indices[key]: text for key, text in notes if key in indices})
 
     def set_concept(self, concept: int, name: str) -> None:
         _set(self.concept_names, concept, name)
@@ -72,7 +88,14 @@ class Notes:
             return {(label, number): text for (label, number), text in state.get(name, ())}
 
         tables = map(by_class, ("prototype_names", "marks", "factor_names"))
-        return cls(dict(state["concept_names"]), *tables)
+        return cls(
+            dict(state["concept_names"]), *tables, *(dict(state.get(x, ())) for x in SAMPLE_NOTES)
+        )
+
+
+def _require_mark(mark: str | None) -> None:
+    if mark and mark not in MARKS:
+        raise PCXError(f"A mark is one of {', '.join(MARKS)}, or '' to remove it; not {mark!r}.")
 
 
 def _set(table: dict[Any, str], key: Any, text: str | None) -> None:

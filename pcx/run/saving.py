@@ -6,6 +6,7 @@ another writer's work, or an earlier script's, and is merged into the fit.
 
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ import numpy as np
 from pcx.errors import MismatchError, StoreError
 from pcx.run.factors import KeptFactors
 from pcx.run.fit import Fit
-from pcx.run.notes import Notes
+from pcx.run.members import same_samples
+from pcx.run.notes import SAMPLE_NOTES, Notes
 from pcx.store.files import PCX_FILE
 from pcx.store.reader import RelevanceStore
 from pcx.store.runs import BY_CLASS, Tree, holds_run, read_run, write_run
@@ -153,6 +155,8 @@ class _Merge:
             label = self._same_factors.get(key[0]) if kind == "factor" else self._our_label(key[0])
             our_key = None if label is None else (label, key[1])
             what = f"{text!r} on {kind} {key[1]} of {self.saved_store.classes.names[key[0]]}"
+        elif table in SAMPLE_NOTES:
+            our_key, what = self._same_samples.get(key), f"{text!r} on sample {key}"
         else:
             our_key = key if self._has_same_concepts() else None
             what = f"{text!r} on concept {key}"
@@ -183,6 +187,10 @@ class _Merge:
             self.lost.append(what)
         else:
             self.outdated.append(what)
+
+    @cached_property
+    def _same_samples(self) -> dict[int, int]:
+        return same_samples(self.saved_store, self.store)
 
     def _our_label(self, saved_label: int) -> int | None:
         """The label here of a class in the file, if its prototypes are the same."""

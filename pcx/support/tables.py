@@ -57,7 +57,7 @@ _are_predictions = _with_columns(
 _are_audited_samples = _with_columns(
     always="index p_value finding suggested",
     perhaps="file label class_name predicted prototype prototype_name mark is_outlier "
-    "p_label_error is_label_error duplicate_of",
+    "p_label_error is_label_error duplicate_of sample_name new_label",
 )
 _are_prototype_scores = _with_columns(
     always="composite layer sparseness",

@@ -82,3 +82,20 @@ def plot_heatmaps(picture: Picture, heatmaps: Mapping[str, np.ndarray]) -> Figur
         style.draw_heatmap(ax, picture, heatmap)
         ax.set_title(style.plain(style.wrap(name, 22)), fontsize=9)
     return figure
+
+
+def plot_captioned(rows: Sequence[tuple[str, Sequence[tuple[Picture, str]]]]) -> Figure:
+    """Draw rows of pictures, each row under its sentence and each picture over its caption."""
+    widths = style.tile_widths([[picture for picture, _ in shown] for _, shown in rows], 5)
+    texts = [style.wrap(text, int(14 * style.TILE * sum(widths))) for text, _ in rows]
+    heights = [x for text in texts for x in (0.05 + 0.17 * len(text.splitlines()), 1.0, 0.45)]
+    figure, spec = style.grid(widths, heights, (0.08, 0.08))
+    for number, (text, (_, shown)) in enumerate(zip(texts, rows, strict=True)):
+        style.caption(figure.add_subplot(spec[3 * number, :]), style.plain(text), align="left")
+        style.draw_row(figure, spec, 3 * number + 1, 0, [picture for picture, _ in shown])
+        for column, (_, caption) in enumerate(shown):
+            ax = figure.add_subplot(spec[3 * number + 2, column])
+            ax.set_axis_off()
+            words = style.plain(style.wrap(caption, int(18 * widths[0])))
+            ax.text(0.5, 1, words, ha="center", va="top", fontsize=7)
+    return figure

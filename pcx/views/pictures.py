@@ -1,54 +1,57 @@
-"""Pictures as text that a page can hold."""
+"""Samples and heatmaps as tiles: the few values that a page needs to draw them."""
 
 import base64
 import io
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image
 
-from pcx.data.display import Picture
+from pcx.data.display import Picture, smooth
 from pcx.data.tokens import Passage
-from pcx.views import style
-from pcx.views.passages import coloured_words
 
-_SIDE, _CHARACTERS = 160, 200
+Tile = dict[str, Any]
+SMALL, LARGE = 128, 512
+_TINY = 48  # such an image is kept exactly, and drawn with square pixels
+_HEAT_SIDE, _POINTS, _LINES = 56, 160, 6
+_CHARACTERS_A_PIXEL = 1.5
+_FOR, _AGAINST = (255, 110, 0), (20, 110, 255)
 
 
-def tile(
-    picture: Picture | None, heatmap: np.ndarray | None = None, name: str = ""
-) -> dict[str, Any]:
-    """What a page shows of a sample: an image, highlighted words, or only its name."""
+def tile(picture: Picture, side: int = SMALL) -> Tile:
+    """An image as `src`, a text as `words`, or a signal as `lines` from 0 to 100."""
     if isinstance(picture, Passage):
-        passage = picture if heatmap is None else picture.with_heatmap(heatmap)
-        return {"name": name, "uri": None, "words": coloured_words(passage, _CHARACTERS)}
-    return {"name": name, "uri": None if picture is None else picture_uri(picture, heatmap)}
+        from pcx.views.passages import coloured_words  # matplotlib is slow to import
+
+        return {"words": coloured_words(picture, int(_CHARACTERS_A_PIXEL * side))}
+    if picture.ndim == 2:
+        lines = np.nan_to_num(picture[:_LINES, :: -(-picture.shape[1] // _POINTS)])
+        return {"lines": (100 * (lines - lines.min()) / (np.ptp(lines) or 1)).astype(int).tolist()}
+    image = Image.fromarray((picture * 255 + 0.5).astype(np.uint8))
+    if max(image.size) <= _TINY:
+        return {"src": _uri(image, "png"), "isTiny": True}
+    image.thumbnail((side, side), Image.Resampling.BILINEAR)
+    return {"src": _uri(image, "jpeg", quality=70 if side <= SMALL else 90)}
 
 
-def picture_uri(picture: np.ndarray, heatmap: np.ndarray | None = None) -> str:
-    if picture.ndim == 2:  # a signal
-        figure = Figure((1.6, 1.6))
-        ax = figure.add_axes((0, 0, 1, 1))
-        if heatmap is None:
-            style.draw_sample(ax, picture)
-        else:
-            style.draw_heatmap(ax, picture, heatmap)
-        return figure_uri(figure, 100)
-    pixels = picture if heatmap is None else style.overlay(picture, heatmap)
-    image = Image.fromarray((pixels * 255).round().astype(np.uint8))
-    image.thumbnail((_SIDE, _SIDE))
-    kind = "png" if max(picture.shape) <= 48 else "jpeg"
+def heat(heatmap: np.ndarray, passage: Picture | None = None, side: int = SMALL) -> Tile:
+    """What to add to a tile to show a heatmap. For text, that needs the `passage`."""
+    if isinstance(passage, Passage):
+        is_whole = len(heatmap) == len(passage.pieces)
+        return tile(passage.with_heatmap(heatmap if is_whole else passage.padded(heatmap)), side)
+    values = np.atleast_2d(heatmap.astype(np.float32))
+    values = values.sum(0) if values.ndim == 3 else values
+    if min(values.shape) > _HEAT_SIDE:
+        values = smooth(values, 1 / 100)
+    layer = Image.fromarray(values)
+    layer.thumbnail((_HEAT_SIDE, _HEAT_SIDE) if len(values) > 1 else (_POINTS, 1))
+    values = np.asarray(layer)
+    opacity = 170 * np.abs(values) / (np.abs(values).max() or 1)
+    colours = np.where(values[..., None] >= 0, _FOR, _AGAINST)
+    return {"heat": _uri(Image.fromarray(np.dstack([colours, opacity]).astype(np.uint8)), "png")}
+
+
+def _uri(image: Image.Image, kind: str, **options: Any) -> str:
     file = io.BytesIO()
-    image.save(file, kind, quality=82)
-    return _uri(kind, file)
-
-
-def figure_uri(figure: Figure, dpi: int) -> str:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=dpi)
-    return _uri("png", file)
-
-
-def _uri(kind: str, file: io.BytesIO) -> str:
+    image.save(file, kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

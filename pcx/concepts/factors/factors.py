@@ -1,6 +1,5 @@
 """The factors of a fitted run: fitted when first asked for, and then kept in it."""
 
-import html
 import math
 import warnings
 from collections import defaultdict
@@ -30,24 +29,13 @@ from pcx.run.factors import ClassFactors
 from pcx.run.fit import Fit
 from pcx.run.members import Members, members_of
 from pcx.store.reader import RelevanceStore
+from pcx.support.illustrated import ReadableTable
 from pcx.support.progress import progress_bar
 
 _TRIAL_CLASSES, _TRIAL_SAMPLES = 3, 4  # on which the layer is chosen
 _WORDS_IN_A_NAME = 3
 # Dark and bright parts both stand out from these. In a grey image, grey would look like content.
 _GREY_VEIL, _BLUE_VEIL = 0.6, np.array([0.45, 0.65, 0.95])
-
-
-class ReadableTable(pd.DataFrame):
-    """A DataFrame that is shown with all its text, and with any `sentence` of its `attrs`."""
-
-    def __repr__(self) -> str:
-        table = self.round(3).to_string(index=False)
-        return "\n".join(filter(None, [self.attrs.get("sentence"), table]))
-
-    def _repr_html_(self) -> str:
-        sentence = html.escape(self.attrs.get("sentence", ""))
-        return f"<p>{sentence}</p>{self.round(3).to_html(index=False)}"
 
 
 class Typical(NamedTuple):
@@ -168,6 +156,7 @@ class Factors:
         for prototype, used in enumerate(factors.by_prototype(members)):
             table[f"prototype_{prototype}"] = used[:-1]
         table.attrs = {
+            "label": members.label,
             "remainder": float(shares[-1]),
             "layer": factors.layer,
             "sentence": self.sentence(members),

@@ -1,0 +1,67 @@
+"""The report: every answer that the front end may ask for, worked out beforehand."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pcx.explore.content import Content, Json
+from pcx.support.progress import progress_bar
+from pcx.views import pages
+from pcx.views.pictures import Tile, heat
+
+CLASSES_IN_ONE_FILE, SAMPLES_IN_ONE_FILE = 30, 20_000
+_PICTURES = 2_000  # beyond those of the class pages and the findings
+_PICTURES_OF_A_FINDING, _NEIGHBOURS = 300, 8
+
+
+def write_report(path: Path, content: Content) -> Path:
+    labels = np.unique(np.r_[content.store.targets, content.store.predictions]).tolist()
+    is_small = len(labels) <= CLASSES_IN_ONE_FILE and len(content.store) <= SAMPLES_IN_ONE_FILE
+    for label in labels:  # their names belong in the overview
+        content.classes.has_factors(label)
+    return pages.write_report(path, content.overview(), _parts(content, labels), is_small)
+
+
+def _parts(content: Content, labels: list[int]) -> Iterator[tuple[str, Any]]:
+    show, wanted = content.explorer.model.progress, np.zeros(len(content.store), bool)
+    heats: dict[int, Tile] = {}
+    yield from ((name, content.part(name)) for name in ("columns", "map"))
+    for place, rows in enumerate(content.finding_rows):
+        wanted[rows[:_PICTURES_OF_A_FINDING]] = True
+        yield f"finding/{place + 1}", content.finding(place)
+    for label in progress_bar("Writing the classes", show, labels):
+        page = content.classes.page(label)
+        wanted[page["outliers"] + [row for x in page["prototypes"] for row in x["rows"]]] = True
+        wanted[[x["row"] for factor in page["factors"] for x in factor["examples"]]] = True
+        heats |= _heats(content, label) if content.has_pictures else {}
+        yield f"class/{label}", page
+        yield f"card/{label}", content.classes.card(label)
+    wanted[np.random.default_rng(0).permutation(len(wanted))[:_PICTURES]] = True
+    neighbours = content.space.all_neighbours(_NEIGHBOURS)
+    starts = range(0, len(wanted), pages.BLOCK)
+    for block, start in enumerate(progress_bar("Writing the samples", show, starts)):
+        rows = range(start, min(start + pages.BLOCK, len(wanted)))
+        drawn = [row for row in rows if wanted[row] and content.has_pictures]
+        yield f"tiles/{block}", dict(zip(drawn, content.tiles(drawn), strict=True))
+        details = {
+            x: _details(content, x, neighbours[x], heats.get(x) if wanted[x] else None)
+            for x in rows
+        }
+        yield f"details/{block}", details
+
+
+def _heats(content: Content, label: int) -> dict[int, Tile]:
+    maps = content.classes.kept_maps(label)
+    passages = content.training.pictures(list(maps)) if content.is_text else [None] * len(maps)
+    return {row: heat(x, passage) for (row, x), passage in zip(maps.items(), passages, strict=True)}
+
+
+def _details(content: Content, row: int, neighbours: np.ndarray, kept: Tile | None) -> Json:
+    name = content.store.classes.names[content.store.targets[row]]
+    return {
+        "neighbours": neighbours.tolist(),
+        "findings": content.findings_with(row),
+        "maps": [] if kept is None else [{"heat": kept, "caption": f"All evidence for {name}"}],
+    }

@@ -1,0 +1,197 @@
+"""Answering the front end while Python runs: on a local page, or in a notebook."""
+
+import base64
+import io
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+from pcx.concepts.explain import explain
+from pcx.data.batches import Inputs
+from pcx.data.sources import Indexed
+from pcx.errors import DataError, PCXError
+from pcx.explore.classes import title_of
+from pcx.explore.content import Content, Json
+from pcx.views.pictures import LARGE, Tile, heat, tile
+
+_NEIGHBOURS, _MAPS, _RESULTS = 8, 4, 12
+_MOST_AT_ONCE = 1_000  # pictures in one request
+_NO_MODEL = "A heatmap needs the model and the samples: PCX.load(path, model, data), or --model."
+logger = logging.getLogger(__name__)
+
+
+class Run(Protocol):
+    """What a session does through its `PCX`."""
+
+    false_alarm_rate: float
+
+    def predict(self, data: Any) -> Any: ...
+    def search(self, query: Any) -> Any: ...
+    def save(self, path: Path) -> None: ...
+    def mark_samples(self, samples: Any, mark: Any, name: Any, label: Any) -> Any: ...
+
+
+class NewSample(NamedTuple):
+    source: Indexed
+    index: int
+    result: Json
+
+
+class Session:
+    """Each request is a name with plain values. Samples are named by number, never by path."""
+
+    def __init__(self, run: Run, content: Content, path: Path | None) -> None:
+        self._run, self.content, self._path = run, content, path
+        self._explorer, self._store = content.explorer, content.store
+        self._new: list[NewSample] = []
+        self._lock = threading.Lock()
+        self.selection = np.zeros(0, int)
+        self._answers: dict[str, Callable[..., Any]] = {
+            "part": content.part,
+            "tiles": lambda rows: content.tiles(self._rows(rows[:_MOST_AT_ONCE]).tolist()),
+            "sample": self._sample,
+            "select": self._select,
+            "annotate": self._annotate,
+            "search": self._search,
+            "add": self._add,
+            "review": lambda: sorted((x.result for x in self._new), key=lambda x: -x["p_error"]),
+            "new_tiles": lambda numbers: list(map(self._new_tile, numbers[:_MOST_AT_ONCE])),
+            "new_sample": self._new_sample,
+        }
+
+    def answer(self, name: str, values: Json) -> Json:
+        """A `result`, or an `error` to show."""
+        try:
+            with self._lock:
+                return {"result": self._answers[name](**values)}
+        except (PCXError, OSError) as error:
+            return {"error": str(error)}
+        except Exception as error:  # the page must not wait for ever
+            logger.exception("The request %r failed.", name)
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def _rows(self, rows: list[int]) -> np.ndarray:
+        if not all(type(row) is int and 0 <= row < len(self._store) for row in rows):
+            raise DataError("There is no such sample.")
+        return np.array(rows, int)
+
+    def _select(self, rows: list[int]) -> None:
+        self.selection = np.unique(self._store.indices[self._rows(rows)])
+
+    def _annotate(
+        self, rows: list[int], mark: Any = None, name: Any = None, label: Any = None
+    ) -> str:
+        self._run.mark_samples(self._store.indices[self._rows(rows)], mark, name, label)
+        if self._path is None:
+            return "kept in the run. run.save(path) writes that to its file."
+        self._run.save(self._path)
+        return f"saved in {self._path.name}."
+
+    def _search(self, words: str) -> list[Json]:
+        # With the full stop, words that end like an image file are not taken for its path.
+        found = self._run.search(f"{words}." if Path(words).suffix else words).head(_RESULTS)
+        names = self._explorer.factors.names
+        return [
+            {
+                "label": x.label,
+                "factor": x.factor,
+                "share": x.share,
+                "title": title_of(names(x.label)[x.factor]),
+            }
+            for x in found.itertuples()
+        ]
+
+    def _sample(self, row: int) -> Json:
+        content, rows = self.content, self._rows([row])
+        stored = self._store.rows(self._explorer.layers)[rows]
+        neighbours, _ = content.space.neighbours(stored, _NEIGHBOURS, but=int(stored.index[0]))
+        found = {"neighbours": neighbours.tolist(), "findings": content.findings_with(row)}
+        found |= {"tile": content.tiles([row], LARGE)[0], "maps": [], "note": _NO_MODEL}
+        if not content.can_explain:
+            return found
+        return found | self._explained(content.training.inputs(rows), int(stored.prediction[0]))
+
+    def _explained(self, inputs: Inputs, label: int) -> Json:
+        try:
+            explanation = explain(self._explorer, inputs, label, None, self._run.false_alarm_rate)
+            sentences, maps = explanation.sentences(), explanation.factor_maps
+        except PCXError as error:
+            return {"maps": [], "note": str(error)}
+        if not self._explorer.training.can_draw(inputs):
+            return {"sentences": sentences, "maps": [], "note": ""}
+        picture, names = (
+            self._explorer.training.picture(inputs),
+            self._explorer.factors.names(label),
+        )
+        shares = explanation.factors["share"]
+        shown = [(maps.sum(0), f"All evidence for {explanation.class_name}", None)]
+        shown += [
+            (maps[k], f"{title_of(names[k])}: {shares[k]:z.0%}", f"/factor/{label}/{k}")
+            for k in shares.abs().nlargest(_MAPS).index
+        ]
+        drawn = [
+            {"heat": heat(x, picture), "caption": text, "address": to} for x, text, to in shown
+        ]
+        return {"sentences": sentences, "maps": drawn}
+
+    def review(self, data: Any, names: list[str] | None = None) -> list[int]:
+        """Predict new samples, and give their numbers."""
+        source = self._explorer.model.open(data)
+        if not isinstance(source, Indexed):
+            raise DataError("Samples to review are read again to be shown, so pass no stream.")
+        result, first = self._run.predict(source), len(self._new)
+        labels = {name: label for label, name in enumerate(self._store.classes.names)}
+        for row in result.to_frame().rename(columns={"index": "sample"}).itertuples():
+            file = names[row.sample] if names else getattr(row, "file", f"sample {row.sample}")
+            listed = {
+                "number": len(self._new),
+                "file": str(file),
+                "label": labels.get(row.class_name, -1),
+                "name": row.class_name,
+                "p_error": float(np.nan_to_num(row.p_error, nan=1)),
+                "p_value": float(np.nan_to_num(row.p_value)),
+                "isOutlier": bool(row.is_outlier),
+                "reason": row.reason,
+            }
+            self._new.append(NewSample(source, row.sample, listed))
+        return list(range(first, len(self._new)))
+
+    def _add(self, files: list[Json] | None = None, texts: list[str] | None = None) -> list[int]:
+        if texts and self.content.is_text:
+            return self.review([str(text) for text in texts], [text[:60] for text in texts])
+        if not files:
+            raise DataError("Give at least one image, or one line of text.")
+        return self.review(list(map(_opened, files)), [str(file["name"]) for file in files])
+
+    def _inputs_of(self, number: int) -> Inputs:
+        if type(number) is not int or not 0 <= number < len(self._new):
+            raise DataError("There is no such sample. New samples last only while pcx runs.")
+        source, index, _ = self._new[number]
+        return source.load([index]).inputs
+
+    def _new_tile(self, number: int, *side: int) -> Tile | None:
+        inputs, training = self._inputs_of(number), self._explorer.training
+        return tile(training.picture(inputs), *side) if training.can_draw(inputs) else None
+
+    def _new_sample(self, number: int) -> Json:
+        inputs, result = self._inputs_of(number), self._new[number].result
+        row = self._explorer.target(inputs).row
+        neighbours, _ = self.content.space.neighbours(row, _NEIGHBOURS)
+        found = {"neighbours": neighbours.tolist(), "tile": self._new_tile(number, LARGE)}
+        return result | found | self._explained(inputs, result["label"])
+
+
+def _opened(file: Json) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(base64.b64decode(file["content"])))
+        image.load()
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise DataError(
+            f"{file['name']} cannot be read as an image. Choose a JPEG or PNG."
+        ) from error
+    return image
