@@ -11,6 +11,7 @@ nav:
       - inputs.md
       - explaining.md
       - audit.md
+      - explore.md
       - revise.md
       - casebased.md
       - evaluation.md

@@ -25,7 +25,7 @@ def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
     name = fit.naming.get("findings", {}).get(group_key(lead.label, samples), "")
     guess = f" By a machine's guess, what sets them apart is “{name}”." if name else ""
     share = f"{is_member.mean():.0%}" if is_member.mean() >= 0.005 else "under 1%"
-    who = f"{len(samples):,} of {len(of_class):,} samples of {store.classes.in_words(lead.label)} ({share})"
+    who = f"{len(samples):,} of {len(of_class):,} samples of {store.classes.in_words(lead.label)}"
     is_fitted = store.is_correct[of_class]
     prototypes, in_group = fit.prototype[of_class][is_fitted], is_member[is_fitted]
     return Finding(
@@ -38,7 +38,7 @@ def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
         _concepts(store, fit, of_class[is_member], of_class[~is_member]),
         [k for k in np.unique(prototypes).tolist() if in_group[prototypes == k].mean() > 0.5],
         lead.other_label,
-        f"{who} {lead.predicate}{guess}",
+        f"{who} ({share}) {lead.predicate}{guess}",
         name,
         float(lead.p_value),
         float(lead.effect),

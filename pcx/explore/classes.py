@@ -14,7 +14,7 @@ from pcx.views.pictures import heat, tile
 
 Json = dict[str, Any]
 _SAMPLES, _EXAMPLES, _CONCEPTS, _MAIN, _SIMILAR = 8, 6, 8, 5, 6
-_ALIKE = 0.5  # the cosine from which two classes are said to share a factor
+_ALIKE = 0.4  # the cosine from which two classes are said to share a factor
 _CLEARLY_MORE = 0.05
 
 
@@ -138,7 +138,8 @@ class ClassPages:
         joined = np.concatenate(parts)
         if joined.ndim == 1:  # they are concepts of the user's basis, and alike only if the same
             joined = joined[:, None] == np.unique(joined)
-        return np.array(owners), normalize(joined.astype(np.float32))
+        unit = normalize(joined.astype(np.float32))
+        return np.array(owners), normalize(unit - unit.mean(0))  # all have much in common
 
     def named_factors(self) -> list[Json]:
         """Those that a search can find by their name."""

@@ -15,7 +15,7 @@ from pcx.explore.classes import ClassPages
 from pcx.explore.space import Space
 from pcx.model.stored import can_explain
 from pcx.run.summary import Summary
-from pcx.views.pictures import SMALL, Tile, heat, tile
+from pcx.views.pictures import SMALL, Tile, spotlight, tile
 
 Json = dict[str, Any]
 _NO_PICTURES = (
@@ -149,7 +149,7 @@ class Content:
         finding, rows = self.findings[place], self.finding_rows[place]
         places = self.fit.search.places_of(finding.samples) if self.fit.search else []
         factors = self.classes.factors_of(finding.label, rows, finding.factor)
-        return {"rows": rows.tolist(), "heats": list(map(heat, places)), "factors": factors}
+        return {"rows": rows.tolist(), "heats": list(map(spotlight, places)), "factors": factors}
 
     def findings_with(self, row: int) -> list[int]:
         return self._findings_by_row.get(row, [])

@@ -110,11 +110,14 @@ class Session:
         content, rows = self.content, self._rows([row])
         stored = self._store.rows(self._explorer.layers)[rows]
         neighbours, _ = content.space.neighbours(stored, _NEIGHBOURS, but=int(stored.index[0]))
-        found = {"neighbours": neighbours.tolist(), "findings": content.findings_with(row)}
+        found: Json = {"neighbours": neighbours.tolist(), "findings": content.findings_with(row)}
         found |= {"tile": content.tiles([row], LARGE)[0], "maps": [], "note": _NO_MODEL}
         if not content.can_explain:
             return found
-        return found | self._explained(content.training.inputs(rows), int(stored.prediction[0]))
+        found |= self._explained(content.training.inputs(rows), int(stored.prediction[0]))
+        # The second sentence is a verdict, for which a training sample would be its own neighbour.
+        del found.get("sentences", [])[1:2]
+        return found
 
     def _explained(self, inputs: Inputs, label: int) -> Json:
         try:

@@ -74,7 +74,7 @@ def checked_indices(known: np.ndarray, samples: Any) -> np.ndarray:
     return asked.astype(int)
 
 
-def _samples(explorer: Explorer, rows: np.ndarray, heatmaps: Any = ()) -> list[Shown]:
+def _samples(explorer: Explorer, rows: np.ndarray, places: Any = ()) -> list[Shown]:
     store, training, names = explorer.store, explorer.training, explorer.store.classes.names
     pictures = training.pictures(rows) if training.has_pictures else [None] * len(rows)
     shown = []
@@ -83,7 +83,7 @@ def _samples(explorer: Explorer, rows: np.ndarray, heatmaps: Any = ()) -> list[S
         caption = f"{store.indices[row]}: {names[label]}"
         caption += f", predicted {names[predicted]}" if predicted != label else ""
         caption += "" if store.files is None else f" ({store.files[row].rpartition('/')[2]})"
-        shown.append(Shown(picture, caption, heatmaps[place] if place < len(heatmaps) else None))
+        shown.append(Shown(picture, caption, places[place] if place < len(places) else None))
     return shown
 
 

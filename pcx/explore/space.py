@@ -44,7 +44,7 @@ class Space:
         return nearest(main_directions(self._rows, self._depth, 2 * _DIRECTIONS), count)[0]
 
     def map(self, classes: int) -> np.ndarray:
-        """Coordinates from 0 to 1: t-SNE of some landmarks, and each other row among its nearest."""
+        """Coordinates from 0 to 1: t-SNE of some landmarks, and other rows among their nearest."""
         points = main_directions(self._rows, self._depth, _DIRECTIONS)
         wanted = int(np.clip(3 * classes, _LANDMARKS, _MOST_LANDMARKS))
         chosen = np.random.default_rng(0).permutation(len(points))[: 4 * wanted]

@@ -46,9 +46,17 @@ def heat(heatmap: np.ndarray, passage: Picture | None = None, side: int = SMALL)
     layer = Image.fromarray(values)
     layer.thumbnail((_HEAT_SIDE, _HEAT_SIDE) if len(values) > 1 else (_POINTS, 1))
     values = np.asarray(layer)
-    opacity = 170 * np.abs(values) / (np.abs(values).max() or 1)
+    opacity = 190 * (np.abs(values) / (np.abs(values).max() or 1)) ** 1.5
     colours = np.where(values[..., None] >= 0, _FOR, _AGAINST)
     return {"heat": _uri(Image.fromarray(np.dstack([colours, opacity]).astype(np.uint8)), "png")}
+
+
+def spotlight(mask: np.ndarray) -> Tile:
+    """What to add to a tile to dim all but one place. Colour there would hide what it shows."""
+    values = np.atleast_2d(mask.astype(np.float32))
+    opacity = 150 * (1 - (values.max(0) if values.ndim == 3 else values).clip(0, 1))
+    layers = np.dstack([np.zeros_like(opacity), opacity]).astype(np.uint8)
+    return {"veil": _uri(Image.fromarray(layers), "png")}
 
 
 def _uri(image: Image.Image, kind: str, **options: Any) -> str:

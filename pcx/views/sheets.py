@@ -8,7 +8,7 @@ import numpy as np
 
 from pcx.data.display import Picture
 from pcx.errors import DataError
-from pcx.views.pictures import SMALL, heat, tile
+from pcx.views.pictures import SMALL, spotlight, tile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +22,7 @@ class Shown(NamedTuple):
 
     picture: Picture | None
     caption: str
-    heatmap: np.ndarray | None = None
+    place: np.ndarray | None = None  # a mask of what to light up
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -69,8 +69,8 @@ class Sheet:
 
 def _figure(shown: Shown) -> str:
     drawn = {} if shown.picture is None else tile(shown.picture)
-    if shown.picture is not None and shown.heatmap is not None:
-        drawn |= heat(shown.heatmap, shown.picture)
+    if shown.picture is not None and shown.place is not None:
+        drawn |= spotlight(shown.place)
     width, content = SMALL, ""
     if "words" in drawn:
         mark = '<mark style="background:{};color:#000">{}</mark>'
@@ -83,7 +83,7 @@ def _figure(shown: Shown) -> str:
         layers = [_lines(drawn["lines"])] if "lines" in drawn else []
         layers += [
             f'<img alt="" src="{drawn[x]}" style="{_FILLING}">'
-            for x in ("src", "heat")
+            for x in ("src", "veil")
             if x in drawn
         ]
         content = f'<div style="position:relative;height:{SMALL}px">{"".join(layers)}</div>'

@@ -153,7 +153,7 @@ def test_marks_audit_and_report(command, own_model, folder, tmp_path):
     command("audit", "run.h5", "--out", "samples.csv")
     table = pd.read_csv("samples.csv")
     assert set(table[table["predicted"] == "8_bag"]["prototype_name"]) == {"'=x"}
-    assert "no heatmaps" in command("report", "run.h5")
+    command("report", "run.h5")
     assert "prototype 0 (=x, spurious)" in (tmp_path / "report.html").read_text()
 
 

@@ -36,15 +36,41 @@ class App {
     this.samples = new Samples(this);
     const oninput = () => {
       clearTimeout(this.typing);
-      const search = () => this.go(this.search.value ? `/search?${new URLSearchParams({ q: this.search.value })}` : "/", { stay: true, replace: this.address.startsWith("/search") });
+      const search = () =>
+        this.go(
+          this.search.value ? `/search?${new URLSearchParams({ q: this.search.value })}` : "/",
+          { stay: true, replace: this.address.startsWith("/search") },
+        );
       this.typing = setTimeout(search, 250);
     };
-    this.search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search classes, factors and files", "data-key": "search", oninput });
-    const links = [link("/", "Overview"), this.overview.findings && link("/samples", "Samples"), this.host.isLive && this.overview.hasModel && link("/review", "New")];
-    this.main.before(h("nav", {}, this.host.history.back && button("← Back", this.host.history.back), links, this.search));
+    this.search = h("input", {
+      type: "search",
+      placeholder: "Search",
+      "aria-label": "Search classes, factors and files",
+      "data-key": "search",
+      oninput,
+    });
+    const links = [
+      link("/", "Overview"),
+      this.overview.findings && link("/samples", "Samples"),
+      this.host.isLive && this.overview.hasModel && link("/review", "New"),
+    ];
+    this.main.before(
+      h(
+        "nav",
+        {},
+        this.host.history.back && button("← Back", this.host.history.back),
+        links,
+        this.search,
+      ),
+    );
     this.root.addEventListener("click", (event) => {
       const target = event.target.closest("a[href^='#']");
-      if (!target || (this.host.history.hasAddresses && (event.ctrlKey || event.metaKey || event.shiftKey))) return;
+      if (
+        !target ||
+        (this.host.history.hasAddresses && (event.ctrlKey || event.metaKey || event.shiftKey))
+      )
+        return;
       event.preventDefault();
       event.stopPropagation();
       target.focus({ preventScroll: true });
@@ -77,7 +103,10 @@ class App {
 
   place() {
     const focused = this.root.activeElement;
-    return { scroll: this.main.scrollTop, focus: focused?.dataset.key ?? focused?.getAttribute("href") };
+    return {
+      scroll: this.main.scrollTop,
+      focus: focused?.dataset.key ?? focused?.getAttribute("href"),
+    };
   }
 
   remember() {
@@ -109,14 +138,22 @@ class App {
       page = await PAGES[name ?? ""](this, numbers.map(Number), new URLSearchParams(query));
     } catch (error) {
       const said = error instanceof TypeError ? "There is no such page." : error.message;
-      page = { title: "Not found", content: [h("h1", {}, "This cannot be shown"), h("p", {}, said), link("/", "To the overview")] };
+      page = {
+        title: "Not found",
+        content: [
+          h("h1", {}, "This cannot be shown"),
+          h("p", {}, said),
+          link("/", "To the overview"),
+        ],
+      };
       console.debug(error);
     }
     earlier.forEach((undo) => undo());
     if (turn !== this.#turn) return;
     this.main.replaceChildren(h("div.page", {}, page.content));
     this.host.history.name?.(`${page.title} · pcx`);
-    if (this.root.activeElement !== this.search) this.search.value = new URLSearchParams(query).get("q") ?? "";
+    if (this.root.activeElement !== this.search)
+      this.search.value = new URLSearchParams(query).get("q") ?? "";
     const drawings = this.#showing.splice(0);
     drawings.forEach((draw) => draw()); // a grid must have its height before the scrolling
     this.main.scrollTop = place?.scroll ?? 0;
@@ -133,7 +170,9 @@ class App {
     }
     for (let tries = 0; key && tries < 10 && turn === this.#turn; tries++) {
       const quoted = `"${CSS.escape(key)}"`;
-      const target = this.root.querySelector(`[data-key=${quoted}], [href=${quoted}]:not([data-key])`);
+      const target = this.root.querySelector(
+        `[data-key=${quoted}], [href=${quoted}]:not([data-key])`,
+      );
       if (target) return target.focus({ preventScroll: true });
       await new Promise((resolve) => setTimeout(resolve, 50));
     }

@@ -10,24 +10,90 @@ async function classPage(app, [label]) {
   const [page, entry] = [await app.part(`class/${label}`), app.overview.classes[label]];
   const findings = app.overview.findings.filter((finding) => finding.label === label);
   const factor = (each) =>
-    h("article", {}, h("h3", {}, link(`/factor/${label}/${each.factor}`, each.title), ` ${percent(each.share)} `, bar(each.share)), examples(each));
+    h(
+      "article",
+      {},
+      h(
+        "h3",
+        {},
+        link(`/factor/${label}/${each.factor}`, each.title),
+        ` ${percent(each.share)} `,
+        bar(each.share),
+      ),
+      examples(each),
+    );
   const concept = (each) => h("li", {}, `${each.title}: ${percent(each.share)} `, bar(each.share));
   const prototype = async (each, place) =>
-    h("article", {}, h("h3", {}, link(`/samples?class=${label}&prototype=${place}`, each.title), ` ${percent(each.share)} of the samples`),
-      each.description && h("p", {}, `It uses ${each.description}.`), await app.samples.strip(each.rows, { heats: each.heats, sharedLabel: label }));
+    h(
+      "article",
+      {},
+      h(
+        "h3",
+        {},
+        link(`/samples?class=${label}&prototype=${place}`, each.title),
+        ` ${percent(each.share)} of the samples`,
+      ),
+      each.description && h("p", {}, `It uses ${each.description}.`),
+      await app.samples.strip(each.rows, { heats: each.heats, sharedLabel: label }),
+    );
   const content = [
     h("h1", {}, entry.name),
-    h("p", {}, link(`/samples?class=${label}`, `All ${plural(entry.samples, "sample")}`), entry.accuracy != null && [`, of which ${percent(entry.accuracy)} are predicted right`, entry.accuracy < 1 && [" (", link(`/samples?class=${label}&show=errors`, "errors"), ")"]], "."),
-    findings.length > 0 && [h("h2", {}, "Findings"), h("ul", {}, findings.map((each) => h("li", {}, link(`/finding/${each.number}`, `${each.number}. ${each.kind}`), ": ", each.sentence)))],
-    page.factors.length > 0 && [h("h2", {}, "Factors"), hint(`${FACTORS} The pictures are cut down to where it shows most clearly. ${app.overview.names}`), page.factors.map(factor)],
-    page.concepts.length > 0 && [h("h2", {}, "Concepts"), hint("The channels with the largest share of the evidence. With the model and its samples, this would show factors."), h("ul", {}, page.concepts.map(concept))],
+    h(
+      "p",
+      {},
+      link(`/samples?class=${label}`, `All ${plural(entry.samples, "sample")}`),
+      entry.accuracy != null && [
+        `, of which ${percent(entry.accuracy)} are predicted right`,
+        entry.accuracy < 1 && [" (", link(`/samples?class=${label}&show=errors`, "errors"), ")"],
+      ],
+      ".",
+    ),
+    findings.length > 0 && [
+      h("h2", {}, "Findings"),
+      h(
+        "ul",
+        {},
+        findings.map((each) =>
+          h(
+            "li",
+            {},
+            link(`/finding/${each.number}`, `${each.number}. ${each.kind}`),
+            ": ",
+            each.sentence,
+          ),
+        ),
+      ),
+    ],
+    page.factors.length > 0 && [
+      h("h2", {}, "Factors"),
+      hint(
+        `${FACTORS} The pictures are cut down to where it shows most clearly. ${app.overview.names}`,
+      ),
+      page.factors.map(factor),
+    ],
+    page.concepts.length > 0 && [
+      h("h2", {}, "Concepts"),
+      hint(
+        "The channels with the largest share of the evidence. With the model and its samples, this would show factors.",
+      ),
+      h("ul", {}, page.concepts.map(concept)),
+    ],
     h("h2", {}, "Prototypes"),
-    hint(page.prototypes.length ? `${PROTOTYPES} Orange shows the evidence that sets it apart.` : "There are none, since no sample of this class is predicted right."),
+    hint(
+      page.prototypes.length
+        ? `${PROTOTYPES} Orange shows the evidence that sets it apart.`
+        : "There are none, since no sample of this class is predicted right.",
+    ),
     await Promise.all(page.prototypes.map(prototype)),
     page.outliers.length > 0 && [
       h("h2", {}, "Outliers"),
-      hint("The strangest samples that are predicted as this class. p is the share of samples that are at least as strange."),
-      await app.samples.strip(page.outliers, { sharedLabel: label, captions: page.outlierP.map((p) => `p ${chance(p)}`) }),
+      hint(
+        "The strangest samples that are predicted as this class. p is the share of samples that are at least as strange.",
+      ),
+      await app.samples.strip(page.outliers, {
+        sharedLabel: label,
+        captions: page.outlierP.map((p) => `p ${chance(p)}`),
+      }),
     ],
   ];
   return { title: entry.name, content };
@@ -38,16 +104,41 @@ async function factorPage(app, [label, place]) {
   const factor = page.factors[place];
   const title = `${factor.title} of ${app.className(label)}`;
   const similar = (each) =>
-    h("li", {}, link(`/class/${each.label}`, app.className(each.label)), ": ", link(`/factor/${each.label}/${each.factor}`, `factor ${each.factor}`), h("span.hint", {}, ` ${percent(each.cosine)} alike`));
-  const usage = (share, k) => h("li", {}, link(`/samples?class=${label}&prototype=${k}`, page.prototypes[k].title), `: ${percent(share)} `, bar(share));
+    h(
+      "li",
+      {},
+      link(`/class/${each.label}`, app.className(each.label)),
+      ": ",
+      link(`/factor/${each.label}/${each.factor}`, `factor ${each.factor}`),
+      h("span.hint", {}, ` ${percent(each.cosine)} alike`),
+    );
+  const usage = (share, k) =>
+    h(
+      "li",
+      {},
+      link(`/samples?class=${label}&prototype=${k}`, page.prototypes[k].title),
+      `: ${percent(share)} `,
+      bar(share),
+    );
   const content = [
     h("h1", {}, factor.title),
-    h("p", {}, `It is ${percent(factor.share)} of the evidence for `, link(`/class/${label}`, app.className(label)), "."),
+    h(
+      "p",
+      {},
+      `It is ${percent(factor.share)} of the evidence for `,
+      link(`/class/${label}`, app.className(label)),
+      ".",
+    ),
     hint(app.overview.names),
     examples(factor),
     h("h2", {}, "Other classes that use it"),
-    factor.similar.length ? h("ul", {}, factor.similar.map(similar)) : h("p", {}, "No other class has a factor like it."),
-    factor.byPrototype.length > 1 && [h("h2", {}, "Its share in each prototype"), h("ul", {}, factor.byPrototype.map(usage))],
+    factor.similar.length
+      ? h("ul", {}, factor.similar.map(similar))
+      : h("p", {}, "No other class has a factor like it."),
+    factor.byPrototype.length > 1 && [
+      h("h2", {}, "Its share in each prototype"),
+      h("ul", {}, factor.byPrototype.map(usage)),
+    ],
     h("h2", {}, "Samples that rely on it most"),
     hint("From the sample of the class that its factors were fitted on."),
     browser(app, () => factor.rows, { sharedLabel: label }),

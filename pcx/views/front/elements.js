@@ -10,7 +10,8 @@ function h(tag, attributes = {}, ...children) {
   for (const [key, value] of Object.entries(attributes)) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
     else if (key === "style") Object.assign(element.style, value);
-    else if (value !== false && value != null) element.setAttribute(key, value === true ? "" : value);
+    else if (value !== false && value != null)
+      element.setAttribute(key, value === true ? "" : value);
   }
   element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return element;
@@ -34,18 +35,30 @@ function picture(tile, name = "") {
   if (tile?.src) {
     frame.append(h("img", { src: tile.src, alt: name, class: tile.isTiny ? "tiny" : null }));
   } else if (tile?.words) {
-    const word = ([text, colour]) => (colour ? h("mark", { style: { background: colour } }, text) : text);
+    const word = ([text, colour]) =>
+      colour ? h("mark", { style: { background: colour } }, text) : text;
     frame.classList.add("words");
     frame.append(...tile.words.map(word));
   } else if (tile?.lines) {
     const line = (values) =>
-      h("polyline", { points: values.map((y, x) => `${(100 * x) / (values.length - 1 || 1)},${100 - y}`).join(" ") });
-    frame.append(h("svg", { viewBox: "0 -5 100 110", preserveAspectRatio: "none", role: "img", "aria-label": name }, tile.lines.map(line)));
+      h("polyline", {
+        points: values
+          .map((y, x) => `${(100 * x) / (values.length - 1 || 1)},${100 - y}`)
+          .join(" "),
+      });
+    frame.append(
+      h(
+        "svg",
+        { viewBox: "0 -5 100 110", preserveAspectRatio: "none", role: "img", "aria-label": name },
+        tile.lines.map(line),
+      ),
+    );
   } else {
     frame.classList.add("words", "absent");
     frame.append(name);
   }
   if (tile?.heat) frame.append(h("img.heat", { src: tile.heat, alt: "" }));
+  if (tile?.veil) frame.append(h("img.veil", { src: tile.veil, alt: "" }));
   return frame;
 }
 
@@ -63,7 +76,10 @@ function bar(share) {
 
 function facts(pairs) {
   const shown = pairs.filter((pair) => pair && pair[1] != null && pair[1] !== "");
-  const fact = ([term, value, meaning]) => [h("dt", {}, term), h("dd", {}, value, meaning && h("span.hint", {}, ` ${meaning}`))];
+  const fact = ([term, value, meaning]) => [
+    h("dt", {}, term),
+    h("dd", {}, value, meaning && h("span.hint", {}, ` ${meaning}`)),
+  ];
   return h("dl", {}, shown.map(fact));
 }
 

@@ -32,8 +32,11 @@ function fileHost({ parts, folder, block }) {
     if (name in parts || !folder) return Promise.resolve(parts[name]);
     if (!waiting.has(name)) {
       const promised = Promise.withResolvers();
-      const script = h("script", { src: `${encodeURIComponent(folder)}/${name.replace("/", "-")}.js` });
-      script.onerror = () => promised.reject(new Error(`This needs the folder ${folder} beside the page.`));
+      const script = h("script", {
+        src: `${encodeURIComponent(folder)}/${name.replace("/", "-")}.js`,
+      });
+      script.onerror = () =>
+        promised.reject(new Error(`This needs the folder ${folder} beside the page.`));
       promised.promise.catch(() => {}).then(() => (script.remove(), waiting.delete(name)));
       waiting.set(name, promised);
       document.head.append(script);
@@ -42,7 +45,9 @@ function fileHost({ parts, folder, block }) {
   };
   const ofRows = async (kind, rows) => {
     const blocks = [...new Set(rows.map((row) => Math.floor(row / block)))];
-    const found = new Map(await Promise.all(blocks.map(async (each) => [each, await part(`${kind}/${each}`)])));
+    const found = new Map(
+      await Promise.all(blocks.map(async (each) => [each, await part(`${kind}/${each}`)])),
+    );
     return rows.map((row) => found.get(Math.floor(row / block))[row] ?? null);
   };
   const answers = {
@@ -60,7 +65,11 @@ function answered({ error, result }) {
 
 function serverHost() {
   const request = async (name, values) => {
-    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify({ name, values }) };
+    const options = {
+      method: "POST",
+      headers: { "Content-Type": "application/json" },
+      body: JSON.stringify({ name, values }),
+    };
     const response = await fetch("request", options).catch(() => {
       throw new Error("pcx explore has stopped. Start it again, and open the new address.");
     });
@@ -81,7 +90,12 @@ function widgetHost(model) {
     model.send({ id, name, values });
     return answer.then(answered);
   };
-  return { history: ownHistory(), isLive: true, request, selected: (rows) => request("select", { rows }) };
+  return {
+    history: ownHistory(),
+    isLive: true,
+    request,
+    selected: (rows) => request("select", { rows }),
+  };
 }
 
 function run(element, host) {

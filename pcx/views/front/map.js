@@ -1,6 +1,7 @@
 // A map of samples, on which a lasso chooses some.
 
-const colourOf = (place) => `hsl(${(place * 137.508 + 210) % 360} ${place % 2 ? 55 : 75}% ${place % 3 ? 52 : 42}%)`;
+const colourOf = (place) =>
+  `hsl(${(place * 137.508 + 210) % 360} ${place % 2 ? 55 : 75}% ${place % 3 ? 52 : 42}%)`;
 
 function isInside(polygon, x, y) {
   let inside = false;
@@ -13,14 +14,21 @@ function isInside(polygon, x, y) {
 
 function within(polygon, rows, { x, y }) {
   const [xs, ys] = [0, 1].map((axis) => polygon.filter((_, place) => place % 2 === axis));
-  const [left, right, top, bottom] = [Math.min(...xs), Math.max(...xs), Math.min(...ys), Math.max(...ys)];
-  const mayBeInside = (row) => x[row] >= left && x[row] <= right && y[row] >= top && y[row] <= bottom;
+  const [left, right, top, bottom] = [
+    Math.min(...xs),
+    Math.max(...xs),
+    Math.min(...ys),
+    Math.max(...ys),
+  ];
+  const mayBeInside = (row) =>
+    x[row] >= left && x[row] <= right && y[row] >= top && y[row] <= bottom;
   return rows.filter((row) => mayBeInside(row) && isInside(polygon, x[row], y[row]));
 }
 
 // `groups` colours the points. `lasso` is a flat list of corners, in the map's own coordinates.
 function sampleMap(app, rows, points, groups, lasso, onLasso) {
-  const description = "Map of the samples. Drag around some to list them, or use the filters above.";
+  const description =
+    "Map of the samples. Drag around some to list them, or use the filters above.";
   const [dots, line] = [h("canvas", { role: "img", "aria-label": description }), h("canvas.lasso")];
   const element = h("div.map", {}, dots, line);
   const [xs, ys] = [points.x, points.y].map((values) => {
@@ -34,13 +42,17 @@ function sampleMap(app, rows, points, groups, lasso, onLasso) {
 
   function drawDots() {
     for (const canvas of [dots, line]) {
-      [canvas.width, canvas.height] = [element.clientWidth * devicePixelRatio, element.clientHeight * devicePixelRatio];
+      [canvas.width, canvas.height] = [
+        element.clientWidth * devicePixelRatio,
+        element.clientHeight * devicePixelRatio,
+      ];
     }
     const pen = dots.getContext("2d");
     const size = devicePixelRatio * (rows.length > 20_000 ? 1.5 : rows.length > 3_000 ? 3 : 5);
     for (const [group, members] of Map.groupBy(rows, (row) => groups[row])) {
       pen.fillStyle = group < 0 ? "grey" : colourOf(group);
-      for (const row of members) pen.fillRect(across(points.x[row]) - size / 2, down(points.y[row]) - size / 2, size, size);
+      for (const row of members)
+        pen.fillRect(across(points.x[row]) - size / 2, down(points.y[row]) - size / 2, size, size);
     }
     drawLasso();
   }
@@ -48,9 +60,14 @@ function sampleMap(app, rows, points, groups, lasso, onLasso) {
   function drawLasso() {
     const pen = line.getContext("2d");
     pen.reset();
-    for (let place = 0; place < lasso.length; place += 2) pen.lineTo(across(lasso[place]), down(lasso[place + 1]));
+    for (let place = 0; place < lasso.length; place += 2)
+      pen.lineTo(across(lasso[place]), down(lasso[place + 1]));
     pen.closePath();
-    Object.assign(pen, { fillStyle: "#8883", strokeStyle: getComputedStyle(element).color, lineWidth: 1.5 * devicePixelRatio });
+    Object.assign(pen, {
+      fillStyle: "#8883",
+      strokeStyle: getComputedStyle(element).color,
+      lineWidth: 1.5 * devicePixelRatio,
+    });
     pen.fill();
     pen.stroke();
   }
@@ -58,7 +75,10 @@ function sampleMap(app, rows, points, groups, lasso, onLasso) {
   let latest = null;
   const add = (event) => {
     latest = [event.offsetX, event.offsetY];
-    lasso.push(xs.low + (event.offsetX / element.clientWidth) * xs.size, ys.low + (event.offsetY / element.clientHeight) * ys.size);
+    lasso.push(
+      xs.low + (event.offsetX / element.clientWidth) * xs.size,
+      ys.low + (event.offsetY / element.clientHeight) * ys.size,
+    );
     drawLasso();
   };
   line.onpointerdown = (event) => {
@@ -66,7 +86,8 @@ function sampleMap(app, rows, points, groups, lasso, onLasso) {
     lasso = [];
     add(event);
   };
-  line.onpointermove = (event) => latest && Math.hypot(event.offsetX - latest[0], event.offsetY - latest[1]) > 8 && add(event);
+  line.onpointermove = (event) =>
+    latest && Math.hypot(event.offsetX - latest[0], event.offsetY - latest[1]) > 8 && add(event);
   line.onpointerup = () => {
     latest = null;
     if (lasso.length < 6) lasso = [];

@@ -2,7 +2,8 @@
 
 const KINDS = {
   shortcut: "Something was added to these samples, and the model relies on it.",
-  "unused artifact": "Something was added to these samples. This model ignores it, but the next may not.",
+  "unused artifact":
+    "Something was added to these samples. This model ignores it, but the next may not.",
   "distinct group": "These samples look different, in a way that could not be tested.",
   context: "The surroundings count as evidence for the class.",
   mislabelled: "These labels are probably wrong.",
@@ -12,7 +13,8 @@ const KINDS = {
   "weak slice": "A kind of sample on which the model fails more often.",
   "shared strategy": "Two classes are recognised by the same evidence.",
 };
-const FACTORS = "A factor is one part of the evidence for a class. Its percentage is its share of all that evidence.";
+const FACTORS =
+  "A factor is one part of the evidence for a class. Its percentage is its share of all that evidence.";
 const FIRST_FINDINGS = 6;
 
 const kindOf = (finding) => h("span.kind", { "data-kind": finding.kind }, finding.kind);
@@ -22,11 +24,25 @@ function findingCard(app, finding) {
     const { rows, heats } = await app.part(`finding/${finding.number}`);
     return app.samples.strip(rows.slice(0, 8), { heats, sharedLabel: finding.label });
   };
-  const title = link(`/finding/${finding.number}`, `${finding.number}. ${app.className(finding.label)}`);
-  const effect = finding.effect > 0.005 && h("span.effect", {}, `turns ${percent(finding.effect)} of other samples`);
-  return h("article", {}, h("h3", {}, title, " ", kindOf(finding), " ", effect), h("p", {}, finding.sentence),
+  const title = link(
+    `/finding/${finding.number}`,
+    `${finding.number}. ${app.className(finding.label)}`,
+  );
+  const effect =
+    finding.effect > 0.005 &&
+    h("span.effect", {}, `turns ${percent(finding.effect)} of other samples`);
+  return h(
+    "article",
+    {},
+    h("h3", {}, title, " ", kindOf(finding), " ", effect),
+    h("p", {}, finding.sentence),
     app.overview.hasPictures && whenSeen(app, h("div.later"), pictures),
-    h("a", { href: `#/finding/${finding.number}`, "data-key": `all ${finding.number}` }, `All ${plural(finding.size, "sample")}`));
+    h(
+      "a",
+      { href: `#/finding/${finding.number}`, "data-key": `all ${finding.number}` },
+      `All ${plural(finding.size, "sample")}`,
+    ),
+  );
 }
 
 // A factor brings its picture and address, and a built-in prototype only its number.
@@ -36,36 +52,77 @@ async function linked(app, { tile, caption, address, patch }) {
 }
 
 function classCard(app, entry) {
-  const pictures = async () => strip(await Promise.all((await app.part(`card/${entry.label}`)).map((each) => linked(app, each))));
-  const said = [entry.id, entry.samples != null && plural(entry.samples, "sample"), entry.accuracy != null && `${percent(entry.accuracy)} predicted right`, entry.findings && plural(entry.findings, "finding")];
+  const pictures = async () =>
+    strip(
+      await Promise.all((await app.part(`card/${entry.label}`)).map((each) => linked(app, each))),
+    );
+  const said = [
+    entry.id,
+    entry.samples != null && plural(entry.samples, "sample"),
+    entry.accuracy != null && `${percent(entry.accuracy)} predicted right`,
+    entry.findings && plural(entry.findings, "finding"),
+  ];
   const title = entry.samples ? link(`/class/${entry.label}`, entry.name) : entry.name;
-  return h("article.class", {}, h("h3", {}, title, " ", h("span.hint", {}, said.filter(Boolean).join(" · "))), entry.hasCard && whenSeen(app, h("div.later"), pictures));
+  return h(
+    "article.class",
+    {},
+    h("h3", {}, title, " ", h("span.hint", {}, said.filter(Boolean).join(" · "))),
+    entry.hasCard && whenSeen(app, h("div.later"), pictures),
+  );
 }
 
 async function frontPage(app, _, query) {
   const { overview } = app;
-  const content = [h("h1", {}, overview.title), h("p.hint", {}, overview.lines.flatMap((line) => [line, h("br")]))];
+  const content = [
+    h("h1", {}, overview.title),
+    h(
+      "p.hint",
+      {},
+      overview.lines.flatMap((line) => [line, h("br")]),
+    ),
+  ];
   if (overview.findings) {
     const shown = query.has("all") ? overview.findings : overview.findings.slice(0, FIRST_FINDINGS);
     content.push(
       h("h2", {}, "What may be wrong"),
-      shown.length ? hint("The most harmful comes first. Orange shows where an artifact lies.") : h("p", {}, "No findings in what was checked."),
+      shown.length
+        ? hint(
+            "The most harmful comes first. Where an artifact has a place, the rest of the picture is dimmed.",
+          )
+        : h("p", {}, "No findings in what was checked."),
       shown.map((finding) => findingCard(app, finding)),
-      shown.length < overview.findings.length && h("p", {}, h("a", { href: "#/?all", "data-stay": true }, `Show all ${overview.findings.length} findings`)),
+      shown.length < overview.findings.length &&
+        h(
+          "p",
+          {},
+          h(
+            "a",
+            { href: "#/?all", "data-stay": true },
+            `Show all ${overview.findings.length} findings`,
+          ),
+        ),
       overview.scope.map((line) => hint(line)),
     );
   }
-  if (overview.tree) content.push(h("h2", {}, "The tree"), h("ul.tree", {}, await branch(app, overview.tree, "")));
+  if (overview.tree)
+    content.push(h("h2", {}, "The tree"), h("ul.tree", {}, await branch(app, overview.tree, "")));
   const classes = overview.classes.filter((entry) => entry.samples || entry.hasCard);
   if (classes.length) {
-    content.push(h("h2", {}, "What it has learned"), hint(overview.findings ? `${FACTORS} ${overview.names}` : ""), classes.map((entry) => classCard(app, entry)));
+    content.push(
+      h("h2", {}, "What it has learned"),
+      hint(overview.findings ? `${FACTORS} ${overview.names}` : ""),
+      classes.map((entry) => classCard(app, entry)),
+    );
   }
   return { title: overview.title, content };
 }
 
 async function findingPage(app, [place]) {
   const finding = app.overview.findings[place - 1];
-  const [{ rows, heats, factors }] = await Promise.all([app.part(`finding/${place}`), app.samples.load()]);
+  const [{ rows, heats, factors }] = await Promise.all([
+    app.part(`finding/${place}`),
+    app.samples.load(),
+  ]);
   const title = `Finding ${place}: ${finding.kind} in ${app.className(finding.label)}`;
   const { label, other } = finding;
   const isArtifact = ["shortcut", "context"].includes(finding.kind);
@@ -76,13 +133,40 @@ async function findingPage(app, [place]) {
     facts([
       ["Class", link(`/class/${label}`, app.className(label))],
       other != null && ["Other class", link(`/class/${other}`, app.className(other))],
-      finding.effect != null && ["Effect", percent(Math.max(0, finding.effect)), "of other classes' samples go to this class when it is added to them."],
-      finding.p != null && ["p-value", chance(finding.p), "The smaller, the less likely that chance alone made this finding."],
-      factors.length && ["Factors", joined(factors.map((each) => link(`/factor/${label}/${each.factor}`, each.title))), "count more in these samples than in the rest."],
-      finding.prototypes.length && ["Prototypes", joined(finding.prototypes.map((k) => link(`/samples?class=${label}&prototype=${k}`, `prototype ${k}`))), "consist mostly of these samples."],
-      isArtifact && ["To remove it", h("code", {}, `run.correct(run.audit()[${place - 1}])`), `or: pcx revise RUN --finding ${place}`],
+      finding.effect != null && [
+        "Effect",
+        percent(Math.max(0, finding.effect)),
+        "of other classes' samples go to this class when it is added to them.",
+      ],
+      finding.p != null && [
+        "p-value",
+        chance(finding.p),
+        "The smaller, the less likely that chance alone made this finding.",
+      ],
+      factors.length && [
+        "Factors",
+        joined(factors.map((each) => link(`/factor/${label}/${each.factor}`, each.title))),
+        "count more in these samples than in the rest.",
+      ],
+      finding.prototypes.length && [
+        "Prototypes",
+        joined(
+          finding.prototypes.map((k) =>
+            link(`/samples?class=${label}&prototype=${k}`, `prototype ${k}`),
+          ),
+        ),
+        "consist mostly of these samples.",
+      ],
+      isArtifact && [
+        "To remove it",
+        h("code", {}, `run.correct(run.audit()[${place - 1}])`),
+        `or: pcx revise RUN --finding ${place}`,
+      ],
     ]),
-    browser(app, () => rows, { sharedLabel: label, heats: new Map(heats.map((heat, k) => [rows[k], heat])) }),
+    browser(app, () => rows, {
+      sharedLabel: label,
+      heats: new Map(heats.map((heat, k) => [rows[k], heat])),
+    }),
   ];
   return { title, content };
 }
@@ -91,32 +175,80 @@ async function findingPage(app, [place]) {
 async function branch(app, node, turn) {
   const said = turn && h("span.hint", {}, `${turn} `);
   if (!node.children) return h("li", {}, said, h("strong", {}, node.caption));
-  const sides = [await branch(app, node.children[1], "if present"), await branch(app, node.children[0], "if absent")];
-  return h("li", {}, h("details", { open: true }, h("summary", {}, said, await linked(app, node)), h("ul", {}, sides)));
+  const sides = [
+    await branch(app, node.children[1], "if present"),
+    await branch(app, node.children[0], "if absent"),
+  ];
+  return h(
+    "li",
+    {},
+    h(
+      "details",
+      { open: true },
+      h("summary", {}, said, await linked(app, node)),
+      h("ul", {}, sides),
+    ),
+  );
 }
 
 async function patchPage(app, [place]) {
   const { title, tile, lines } = await app.part(`patch/${place}`);
-  return { title, content: [h("h1", {}, title), h("div.large", {}, picture(tile, title)), lines.map((line) => h("p", {}, line))] };
+  return {
+    title,
+    content: [
+      h("h1", {}, title),
+      h("div.large", {}, picture(tile, title)),
+      lines.map((line) => h("p", {}, line)),
+    ],
+  };
 }
 
 async function searchPage(app, _, query) {
   const words = (query.get("q") ?? "").trim();
   const has = (text) => text?.toLowerCase().includes(words.toLowerCase());
-  const classes = app.overview.classes.filter((entry) => (entry.samples || entry.hasCard) && (has(entry.name) || has(entry.id)));
+  const classes = app.overview.classes.filter(
+    (entry) => (entry.samples || entry.hasCard) && (has(entry.name) || has(entry.id)),
+  );
   const content = [h("h1", {}, `Search for “${words}”`)];
-  if (classes.length) content.push(h("h2", {}, "Classes"), classes.map((entry) => classCard(app, entry)));
+  if (classes.length)
+    content.push(
+      h("h2", {}, "Classes"),
+      classes.map((entry) => classCard(app, entry)),
+    );
   if (app.overview.findings && words) {
-    const factorList = (found) => h("ul", {}, found.slice(0, 40).map((each) => h("li", {}, link(`/factor/${each.label}/${each.factor}`, each.title), ` of ${app.className(each.label)} (${percent(each.share)})`)));
+    const factorList = (found) =>
+      h(
+        "ul",
+        {},
+        found
+          .slice(0, 40)
+          .map((each) =>
+            h(
+              "li",
+              {},
+              link(`/factor/${each.label}/${each.factor}`, each.title),
+              ` of ${app.className(each.label)} (${percent(each.share)})`,
+            ),
+          ),
+      );
     const named = app.overview.namedFactors.filter((each) => has(each.title));
     if (named.length) content.push(h("h2", {}, "Factors with that name"), factorList(named));
     if (app.overview.canSearch && app.host.isLive) {
       const nearest = async () => factorList(await app.host.request("search", { words }));
-      content.push(h("h2", {}, "Factors that look most like it"), whenSeen(app, h("div", {}, hint("Searching…")), nearest));
+      content.push(
+        h("h2", {}, "Factors that look most like it"),
+        whenSeen(app, h("div", {}, hint("Searching…")), nearest),
+      );
     }
     const { files } = await app.samples.load();
-    const rows = files ? [...files.keys()].filter((row) => has(files[row])) : [...app.samples.index.keys()].filter((row) => `${app.samples.index[row]}` === words);
-    if (rows.length) content.push(h("h2", {}, "Samples with that name"), browser(app, () => rows));
+    const rows = files
+      ? [...files.keys()].filter((row) => has(files[row]))
+      : [...app.samples.index.keys()].filter((row) => `${app.samples.index[row]}` === words);
+    if (rows.length)
+      content.push(
+        h("h2", {}, "Samples with that name"),
+        browser(app, () => rows),
+      );
   }
   if (content.length === 1) content.push(h("p", {}, "No class, factor or file has that name."));
   return { title: `Search for ${words}`, content };

@@ -64,7 +64,11 @@ class Samples {
     const [tiles] = await Promise.all([this.tilesOf(rows), this.load()]);
     const one = (row, place) => {
       const caption = [captions[place], this.caption(row, sharedLabel)].filter(Boolean).join(", ");
-      const shown = figure(tiles[place] && { ...tiles[place], ...heats[place] }, caption || this.name(row).split("/").pop(), `/sample/${row}`);
+      const shown = figure(
+        tiles[place] && { ...tiles[place], ...heats[place] },
+        caption || h("span.file", {}, this.name(row).split("/").pop()),
+        `/sample/${row}`,
+      );
       shown.title = this.name(row);
       return shown;
     };
@@ -104,7 +108,10 @@ class Samples {
       new_label: (row) => this.notes.get(row)?.label,
     };
     const getters = Object.values(columns);
-    download("samples.csv", [Object.keys(columns), ...Array.from(rows, (row) => getters.map((get) => get(row)))]);
+    download("samples.csv", [
+      Object.keys(columns),
+      ...Array.from(rows, (row) => getters.map((get) => get(row))),
+    ]);
   }
 
   coordinates() {
@@ -115,7 +122,8 @@ class Samples {
 
 // Text that a spreadsheet would run as a formula gets an apostrophe.
 function csvCell(value) {
-  if (typeof value === "number") return Number.isNaN(value) ? "" : Number.isInteger(value) ? value : +value.toPrecision(6);
+  if (typeof value === "number")
+    return Number.isNaN(value) ? "" : Number.isInteger(value) ? value : +value.toPrecision(6);
   const text = String(value ?? "");
   return `"${(/^ *[=+\-@\t\r]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
 }
