@@ -137,7 +137,9 @@ def test_text(page, tmp_path):
 @pytest.mark.parametrize("kind", [ProtoPNet, ProtoTree])
 def test_a_case_based_model(page, kind, model, train, tmp_path):
     size = {"depth": 2} if kind is ProtoTree else {"prototypes_per_class": 1}
-    network = kind(model, 10, **size).fit((train[0][:100], train[1][:100]), warm_up_epochs=1, joint_epochs=1)
+    network = kind(model, 10, **size).fit(
+        (train[0][:100], train[1][:100]), warm_up_epochs=1, joint_epochs=1
+    )
     page.goto(network.report(tmp_path).as_uri())
     page.locator("a.figure").first.click()
     expect(page.locator(".large img")).to_be_visible()
