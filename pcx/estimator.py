@@ -674,8 +674,8 @@ class PCX(BaseEstimator):
         Parameters
         ----------
         thing : list of int, finding, Audit, Prediction or DataFrame
-            Training samples by their indices, or as rows of `sample_table` or `neighbours`; a
-            finding; factors as rows of `factors` or `search`; or predictions, the riskiest first.
+            Training samples by their indices, class name or file, or as rows of `sample_table` or
+            `neighbours`; a finding; rows of `factors` or `search`; or predictions, riskiest first.
         count : int, default 24
             The most to show.
 

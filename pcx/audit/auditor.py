@@ -133,7 +133,18 @@ class Auditor:
                 if len(rows := rows[holds[rows]]):
                     rows = rows[np.argsort(self._groups[rows], kind="stable")]
                     p_value = min(self.rate, p_values[sample[rows]].min())
-                    yield Lead(kind, label, rows, predicate, p_value, weight * len(rows))
+                    lead = Lead(kind, label, rows, predicate, p_value, weight * len(rows))
+                    yield self._with_partner(lead) if holds is is_mixed else lead
+
+    def _with_partner(self, lead: Lead) -> Lead:
+        """Name a copy that has another label."""
+        store = self.store
+        is_copy = (self._groups == self._groups[lead.rows[0]]) & (store.targets != lead.label)
+        row = int(is_copy.argmax())
+        other = int(store.targets[row])
+        name = f"sample {store.indices[row]}" if store.files is None else store.files[row]
+        said = f"{lead.predicate[:-1]}, such as {name} in {store.classes.in_words(other)}."
+        return lead._replace(predicate=said, other_label=other)
 
     def _labels(self) -> Iterator[Lead]:
         store, names = self.store, self.store.classes.names
@@ -189,7 +200,7 @@ class Auditor:
         votes = np.bincount(self.store.predictions[rows])
         predicate = (
             f"are never recognised as that. The model calls {votes.max():,} of them "
-            f"{self.store.classes.in_words(votes.argmax())}; they may be mislabelled."
+            f"{self.store.classes.in_words(int(votes.argmax()))}; they may be mislabelled."
         )
         return Lead(MISLABELLED, label, rows, predicate, np.nan, len(rows), int(votes.argmax()))
 

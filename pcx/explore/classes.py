@@ -71,9 +71,8 @@ class ClassPages:
 
     def _factor_list(self, members: Members) -> list[Json]:
         label, count = members.label, _EXAMPLES if self._has_pictures else 0
-        factors, names, rows = (
-            x(label) for x in (self._factors.of, self._factors.names, self._factors.rows)
-        )
+        factors, rows = self._factors.of(label), self._factors.rows(label)
+        names = self._factors.names(label)
         crops = self._factors.examples(label, list(range(len(factors))), count)
         shares, by_prototype = factors.of_class(members), factors.by_prototype(members)
         return [
@@ -119,7 +118,8 @@ class ClassPages:
         """In each other class, the factor that points most nearly the same way."""
         owners, directions = self._directions
         (own,) = np.flatnonzero((owners == (label, factor)).all(1))
-        cosines, found = directions @ directions[own], {}
+        cosines = directions @ directions[own]
+        found: dict[int, Json] = {}
         for place in np.argsort(-cosines)[: np.sum(cosines >= _ALIKE)]:
             other, theirs = owners[place].tolist()
             found.setdefault(
@@ -130,7 +130,8 @@ class ClassPages:
     @cached_property
     def _directions(self) -> tuple[np.ndarray, np.ndarray]:
         labels = [c for c in self._fit.prototypes.mixtures_ if self.has_factors(c)]
-        owners, parts = [], []
+        owners: list[tuple[int, int]] = []
+        parts: list[Any] = []
         for label in labels:
             factors = self._factors.of(label)
             owners += [(label, k) for k in range(len(factors))]

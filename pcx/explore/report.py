@@ -42,12 +42,12 @@ def _parts(content: Content, labels: list[int]) -> Iterator[tuple[str, Any]]:
     neighbours = content.space.all_neighbours(_NEIGHBOURS)
     starts = range(0, len(wanted), pages.BLOCK)
     for block, start in enumerate(progress_bar("Writing the samples", show, starts)):
-        rows = range(start, min(start + pages.BLOCK, len(wanted)))
-        drawn = [row for row in rows if wanted[row] and content.has_pictures]
+        some = range(start, min(start + pages.BLOCK, len(wanted)))
+        drawn = [row for row in some if wanted[row] and content.has_pictures]
         yield f"tiles/{block}", dict(zip(drawn, content.tiles(drawn), strict=True))
         details = {
             x: _details(content, x, neighbours[x], heats.get(x) if wanted[x] else None)
-            for x in rows
+            for x in some
         }
         yield f"details/{block}", details
 

@@ -38,7 +38,7 @@ class Run(Protocol):
 
 class NewSample(NamedTuple):
     source: Indexed
-    index: int
+    sample: int
     result: Json
 
 
@@ -132,7 +132,9 @@ class Session:
             self._explorer.factors.names(label),
         )
         shares = explanation.factors["share"]
-        shown = [(maps.sum(0), f"All evidence for {explanation.class_name}", None)]
+        shown: list[tuple[np.ndarray, str, str | None]] = [
+            (maps.sum(0), f"All evidence for {explanation.class_name}", None)
+        ]
         shown += [
             (maps[k], f"{title_of(names[k])}: {shares[k]:z.0%}", f"/factor/{label}/{k}")
             for k in shares.abs().nlargest(_MAPS).index
@@ -195,6 +197,6 @@ def _opened(file: Json) -> Image.Image:
         image.load()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(
-            f"{file['name']} cannot be read as an image. Choose a JPEG or PNG."
+            f"{file['name']} cannot be read as an image. Nothing was added; choose again without it."
         ) from error
     return image

@@ -1,5 +1,6 @@
 """`PCX.show` and `PCX.neighbours`: pictures for whatever a run has given."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,24 @@ def show(explorer: Explorer, thing: Any, count: int) -> Sheet:
         if "index" not in thing or ("is_outlier" in thing and "finding" not in thing):
             raise DataError(f"This table does not list training samples. {_WHAT}")
         thing = thing["index"]
+    if isinstance(thing, str | Path):
+        return _named(explorer, thing, count)
     rows = _rows_of(explorer, thing)
     said = f"The first {count} of {len(rows):,} samples" if len(rows) > count else ""
     return Sheet([(said, _samples(explorer, rows[:count]))])
+
+
+def _named(explorer: Explorer, name: str | Path, count: int) -> Sheet:
+    """A class, a training file, or any other image file."""
+    store = explorer.store
+    if name in store.classes.names:
+        return show(explorer, store.indices[store.targets == store.classes.label(str(name))], count)
+    if (row := training_row(explorer, name)) is not None:
+        return Sheet([("", _samples(explorer, np.array([row])))])
+    if not Path(name).is_file():
+        raise DataError(f"{name} is neither a class nor a file. {_WHAT}")
+    picture = explorer.training.picture(explorer.model.one_input(Path(name)))
+    return Sheet([("", [Shown(picture, str(name))])])
 
 
 def _with_attrs(table: pd.DataFrame, attrs: dict[Any, Any]) -> pd.DataFrame:

@@ -41,7 +41,7 @@ def test_from_a_finding_to_an_export(page, loaded, mislabelled, in_one_file, tmp
     expect(page).to_have_title(re.compile(r"Finding \d+: mislabelled"))
     page.get_by_role("button", name="Select all").click()
     page.get_by_label("Relabel").select_option("=bag")
-    page.get_by_role("button", name="Save").click()
+    page.get_by_role("button", name="Note").click()
     expect(page.get_by_role("alert")).to_contain_text("this page only")
     table = exported(page, "Export selected")
     assert set(table["index"]) == set(mislabelled[1]) and set(table["new_label"]) == {"bag"}

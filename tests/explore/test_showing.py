@@ -28,7 +28,7 @@ def test_show_draws_the_samples_that_are_asked_for(loaded, mislabelled):
     finding = loaded.audit().findings.query("kind == 'mislabelled'").iloc[0]
     assert f"{HOSTILE}, predicted bag" in repr(loaded.show(finding))
     assert sum(bool(ax.images) for ax in loaded.show(range(10)).plot().axes) == 10
-    for wrong, message in ([999], "index 999"), ("bag", "data set indices"), ([0.5], "indices"):
+    for wrong, message in ([999], "index 999"), ("cat", "neither a class"), ([0.5], "indices"):
         with pytest.raises(pcx.DataError, match=message):
             loaded.show(wrong)
 

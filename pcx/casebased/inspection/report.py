@@ -46,7 +46,8 @@ def write_report(model: PrototypeNetwork, path: Path, localisation: str) -> Path
 
 def _patches(model: PrototypeNetwork, localisation: str) -> dict[int, Json]:
     """Make each prototype's page, in batches so that few pictures are held raw."""
-    sources, ids, patches = require_sources(model), prototype_table(model).index.tolist(), {}
+    sources, ids = require_sources(model), prototype_table(model).index.tolist()
+    patches: dict[int, Json] = {}
     for start in range(0, len(ids), _AT_ONCE):
         batch = ids[start : start + _AT_ONCE]
         for j, picture in zip(

@@ -3,7 +3,7 @@
 const PROTOTYPES = "A prototype is one typical way in which the model recognises the class.";
 
 function examples(factor) {
-  return strip(factor.examples.map(({ tile, row }) => figure(tile, "", `/sample/${row}`)));
+  return strip(factor.examples.map(({ tile, row }) => figure(tile, "open", `/sample/${row}`)));
 }
 
 async function classPage(app, [label]) {

@@ -74,6 +74,16 @@ function grid(app, { count, cell, fill }) {
 // Samples to look through, select, annotate and export. `rows` gives the present list.
 function browser(app, rows, { sharedLabel, heats = new Map() } = {}) {
   const { samples } = app;
+  // Nothing that is out of sight may be changed, so a selection holds only samples of this list.
+  const keepListed = () => {
+    if (!samples.selection.size) return;
+    const listed = new Set(rows());
+    samples.select(
+      [...samples.selection].filter((row) => !listed.has(row)),
+      false,
+    );
+  };
+  keepListed();
   let anchor = null;
   const cell = (place) => {
     const row = rows()[place];
@@ -99,6 +109,7 @@ function browser(app, rows, { sharedLabel, heats = new Map() } = {}) {
         type: "checkbox",
         checked: samples.selection.has(row),
         "aria-label": `Select ${name}`,
+        title: "Shift selects a range. Enter goes to the actions.",
         "data-row": row,
         onclick,
       }),
@@ -146,8 +157,11 @@ function browser(app, rows, { sharedLabel, heats = new Map() } = {}) {
     showsHeat && h("label", {}, showsHeat, " Show where"),
   );
   update();
+  cells.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && event.target.checked) actions.querySelector("select").focus();
+  });
   return Object.assign(h("section", {}, h("div.toolbar", {}, tools, actions), cells), {
-    refresh: () => (cells.refresh(), update()),
+    refresh: () => (keepListed(), cells.refresh(), update()),
   });
 }
 
@@ -190,6 +204,6 @@ function annotation(app, rows, done) {
     mark,
     label,
     name,
-    h("button.main", { type: "submit" }, "Save"),
+    h("button.main", { type: "submit" }, app.host.isLive ? "Save" : "Note"),
   );
 }

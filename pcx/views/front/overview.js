@@ -40,7 +40,7 @@ function findingCard(app, finding) {
     h(
       "a",
       { href: `#/finding/${finding.number}`, "data-key": `all ${finding.number}` },
-      `All ${plural(finding.size, "sample")}`,
+      finding.size > 1 ? `All ${number(finding.size)} samples` : "The sample",
     ),
   );
 }
@@ -205,7 +205,7 @@ async function patchPage(app, [place]) {
 
 async function searchPage(app, _, query) {
   const words = (query.get("q") ?? "").trim();
-  const has = (text) => text?.toLowerCase().includes(words.toLowerCase());
+  const has = (text) => text?.normalize().toLowerCase().includes(words.normalize().toLowerCase());
   const classes = app.overview.classes.filter(
     (entry) => (entry.samples || entry.hasCard) && (has(entry.name) || has(entry.id)),
   );
@@ -231,6 +231,12 @@ async function searchPage(app, _, query) {
             ),
           ),
       );
+    const findings = app.overview.findings.filter((each) => has(each.kind));
+    if (findings.length)
+      content.push(
+        h("h2", {}, "Findings"),
+        findings.map((each) => findingCard(app, each)),
+      );
     const named = app.overview.namedFactors.filter((each) => has(each.title));
     if (named.length) content.push(h("h2", {}, "Factors with that name"), factorList(named));
     if (app.overview.canSearch && app.host.isLive) {
@@ -241,15 +247,17 @@ async function searchPage(app, _, query) {
       );
     }
     const { files } = await app.samples.load();
-    const rows = files
-      ? [...files.keys()].filter((row) => has(files[row]))
-      : [...app.samples.index.keys()].filter((row) => `${app.samples.index[row]}` === words);
+    const { notes, index } = app.samples;
+    const isNoted = (row) => has(notes.get(row)?.mark) || has(notes.get(row)?.name);
+    const isNamed = (row) => (files ? has(files[row]) : `${index[row]}` === words);
+    const rows = [...index.keys()].filter((row) => isNamed(row) || isNoted(row));
     if (rows.length)
       content.push(
-        h("h2", {}, "Samples with that name"),
+        h("h2", {}, "Samples with that name or note"),
         browser(app, () => rows),
       );
   }
-  if (content.length === 1) content.push(h("p", {}, "No class, factor or file has that name."));
+  if (content.length === 1)
+    content.push(h("p", {}, "No class, finding, factor or sample has that name."));
   return { title: `Search for ${words}`, content };
 }

@@ -13,7 +13,6 @@ const FILTERS = {
   errors: ["Wrong predictions", (s, row) => s.label[row] !== s.predicted[row]],
   labels: ["Flagged labels", (s, row) => s.suggested[row] >= 0],
   noted: ["With your notes", (s, row) => s.notes.has(row)],
-  selected: ["Selected", (s, row) => s.selection.has(row)],
 };
 const ONLY_LIVE =
   "A report has heatmaps of some samples only. To explain any sample, use run.explore() or pcx explore.";
@@ -51,7 +50,7 @@ async function samplesPage(app, _, query) {
   const choice = (key, title, options) => {
     const onchange = (event) => {
       event.target.value ? query.set(key, event.target.value) : query.delete(key);
-      if (key === "class") ["prototype", "lasso"].forEach((each) => query.delete(each));
+      if (key === "class") query.delete("prototype");
       app.go(`/samples?${query}`, { stay: true });
     };
     const option = ([value, text]) =>
@@ -166,7 +165,7 @@ async function samplePage(app, [row]) {
       "is the share of samples that are at least as strange.",
     ],
     !Number.isNaN(p) && [
-      "Label is wrong",
+      "Chance that the label is wrong",
       percent(p),
       samples.suggested[row] >= 0 ? `It looks like ${app.className(samples.suggested[row])}.` : "",
     ],

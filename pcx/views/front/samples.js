@@ -37,11 +37,11 @@ class Samples {
   caption(row, sharedLabel) {
     const [label, predicted, note] = [this.label[row], this.predicted[row], this.notes.get(row)];
     const said = [
-      label !== sharedLabel && this.app.className(label),
-      predicted !== label && `predicted ${this.app.className(predicted)}`,
       note?.label && `now ${note.label}`,
       note?.mark,
       note?.name,
+      label !== sharedLabel && this.app.className(label),
+      predicted !== label && `predicted ${this.app.className(predicted)}`,
     ];
     return said.filter(Boolean).join(", ");
   }
@@ -85,6 +85,7 @@ class Samples {
     const said = isLive
       ? await request("annotate", { rows, ...changes })
       : "Noted on this page only. Export the list to keep it.";
+    if (!isLive) window.onbeforeunload = (event) => event.preventDefault(); // until an export
     for (const row of rows) this.notes.set(row, { ...this.notes.get(row), ...changes });
     return `${plural(rows.length, "sample")}: ${said}`;
   }
@@ -107,6 +108,7 @@ class Samples {
       name: (row) => this.notes.get(row)?.name,
       new_label: (row) => this.notes.get(row)?.label,
     };
+    if (!this.app.host.isLive) window.onbeforeunload = null;
     const getters = Object.values(columns);
     download("samples.csv", [
       Object.keys(columns),
