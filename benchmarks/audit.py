@@ -105,7 +105,7 @@ def speed(options):
     model = pcx.load_model("timm/resnet18.tv_in1k")
     folder = options.data / "imagenette/train"
     run = pcx.PCX(model, store=options.cache / "audit.h5", progress=False).fit(folder)
-    loader = DataLoader(image_folder(folder, model.preprocessing), 16)
+    loader = DataLoader(image_folder(folder, pcx.Preprocessing()), 16)
 
     def audit():
         run.fit_.search = None

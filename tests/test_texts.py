@@ -97,8 +97,8 @@ def test_factors_are_called_by_their_words_and_shown_in_them(run, tmp_path):
         assert any(text.get_text() in ("the", "a") for ax in figure.axes for text in ax.texts)
     hostile = pcx.PCX(sentiment_model()).fit([f"<b> {text}" for text in TEXTS], LABELS)
     page = hostile.report(tmp_path / "r.html").read_text("utf-8")
-    assert "awful</mark>" in page
-    assert "&lt;" in page
+    assert 'awful","#' in page
+    assert "\\u003c" in page and "<b>" not in page
 
 
 def test_the_commands_read_text(tmp_path, monkeypatch, capsys):

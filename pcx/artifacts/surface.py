@@ -55,7 +55,8 @@ def surface_summary(surface: Tensor, is_rgb: bool) -> Tensor:
     parts = [values, fineness]
     if is_rgb:
         parts.append(_RGB_TO_OPPONENT.to(values) @ values[:, :3])
-    return torch.cat(parts, 1).quantile(_QUANTILES.to(values), dim=2).movedim(0, 2).flatten(1)
+    on_host = torch.cat(parts, 1).cpu()  # quantiles need float64, which some devices lack
+    return on_host.quantile(_QUANTILES, dim=2).movedim(0, 2).flatten(1)
 
 
 def edge_summary(x: Tensor) -> Tensor:

@@ -79,13 +79,18 @@ def run_demo(folder: Path) -> None:
     print(f"\n4. Auditing, without being told about the watermark.\n{audit}")
     report = run.report(folder / "report.html")
 
-    print("\n5. Removing the first finding from the model.")
-    corrected = run.correct(audit.findings.iloc[0])
+    for finding in audit.findings.query("kind == 'shortcut'").head(1).itertuples():
+        _remove(run, finding)
+    print(f"\nOpen {report} in a browser. Two figures lie beside it.")
+
+
+def _remove(run: PCX, finding: object) -> None:
+    print("\n5. Removing the shortcut from the model.")
+    corrected = run.correct(finding)
     print(corrected.correction)
     print("\nWith the true watermark, which pcx was never given, on unseen clothes:")
-    for name, each in (("Before", model), ("After ", corrected)):
+    for name, each in (("Before", run.model), ("After ", corrected)):
         print(f"{name}: {_on_test_images(each)}")
-    print(f"\nOpen {report} in a browser. Two figures lie beside it.")
 
 
 def _on_test_images(model: torch.nn.Module) -> str:

@@ -197,6 +197,6 @@ def _opened(file: Json) -> Image.Image:
         image.load()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(
-            f"{file['name']} cannot be read as an image. Nothing was added; choose again without it."
+            f"{file['name']} cannot be read as an image, so nothing was added. Leave it out."
         ) from error
     return image

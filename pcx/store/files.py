@@ -67,9 +67,16 @@ def require_version(version: int, path: Path, newest: int = FORMAT_VERSION) -> N
 
 @contextmanager
 def writing(path: Path) -> Iterator[h5py.File]:
-    with replacing(path) as stream, h5py.File(stream, "w") as file:
-        file.attrs.update(format="pcx", format_version=FORMAT_VERSION)
-        yield file
+    with replacing(path) as stream:
+        try:
+            with h5py.File(stream, "w") as file:
+                file.attrs.update(format="pcx", format_version=FORMAT_VERSION)
+                yield file
+        except SystemError as error:  # h5py goes on calling a stream that has failed
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, OSError):
+                cause = cause.__cause__
+            raise cause or error from None
 
 
 def keep_additions(path: Path, target: h5py.File) -> None:

@@ -79,10 +79,10 @@ def test_global_figures_and_report(trained, kind, tmp_path):
     model = trained(kind)
     assert any(ax.images for ax in model.plot_prototypes("bag", view="heatmap").axes)
     page = model.report(tmp_path / "r.html").read_text()
-    assert all(f"Prototype {j}: image" in page for j in model.prototype_table().index)
+    assert page.count("From image ") == len(model.prototype_table())
     if kind == "ProtoTree":
         assert len(model.plot_tree(depth=7).axes[0].images) == model.n_prototypes
-        assert page.count("<strong>") == len(model.head.leaves)
+        assert page.count('{"caption":') == len(model.head.leaves)
 
 
 def test_class_names_stay_text(untrained, few, tmp_path):

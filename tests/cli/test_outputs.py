@@ -97,7 +97,7 @@ def test_the_demo_replaces_its_own_files_also_unsigned_ones(command, model, trai
 
 
 @pytest.mark.parametrize(("is_available", "expected"), [(True, "cuda"), (False, "cpu")])
-def test_the_device_is_picked_as_torch_2_6_allows(is_available, expected, monkeypatch):
+def test_an_accelerator_is_picked_only_if_it_is_there(is_available, expected, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: is_available)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     assert options.pick_device(None) == expected

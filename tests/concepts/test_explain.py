@@ -114,4 +114,4 @@ def test_volumes_signals_and_tables_are_drawn(shape, tmp_path):
     drawn = explanation.plot(references=1).axes[0]
     assert len(drawn.lines) == {1: 0, 12: 12, 6: 1}[shape[0]]
     assert len(run.plot.heatmaps(x[0], [1, [2, 3]]).axes) == 3
-    assert "data:image" in run.report(tmp_path / "r.html").read_text()
+    assert ('"src":"data:' if dimensions == 3 else '"lines":[[') in run.report(tmp_path).read_text()

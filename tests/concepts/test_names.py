@@ -73,8 +73,7 @@ def test_a_finding_is_named():
     model, x, y, _ = scenes(240)
     y[1:25:2] = 0
     run = pcx.PCX(model).fit(x, y).describe(ColourEncoder())
-    finding = run.audit().findings.iloc[0]
-    assert (finding["kind"], finding["name"]) == ("mislabelled", "dog")
+    assert run.audit().findings.query("kind == 'mislabelled'")["name"].tolist() == ["dog"]
 
 
 def test_without_the_extra_the_report_and_the_error_say_how_to_get_it(tmp_path, monkeypatch):

@@ -106,7 +106,11 @@ def test_heatmaps_and_an_explanation(runs):
 
 
 def test_audit_and_report(runs, tmp_path):
-    assert_close(*(run.sample_table(run.audit()).select_dtypes("number") for run in runs), 1e-2)
+    tables = (run.sample_table().select_dtypes("number").astype(float).fillna(-1) for run in runs)
+    assert_close(*tables, 1e-2)
+    for method in ("balanced", "gated", "fine-tune"):
+        options = {"artifact": lambda x: 3 * x + 1, "method": method, "steps": 2}
+        assert_close(*(run.correct(**options).correction.table["effect"] for run in runs), 0.1)
     assert "<html" in runs[0].report(tmp_path / "report.html").read_text("utf-8")
 
 

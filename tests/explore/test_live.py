@@ -48,7 +48,7 @@ def test_the_local_page_saves_marks_and_explains(page, server, loaded, mislabell
     page.goto(server.address)
     mark_the_finding(page)
     assert_is_marked(tmp_path / "run.h5", mislabelled[1])
-    page.get_by_role("link", name="Samples").click()
+    page.get_by_role("link", name="Samples", exact=True).click()
     page.get_by_label("Class", exact=True).select_option(label="boot")
     expect(page.get_by_role("status")).not_to_contain_text("selected")  # or Save would reach them
     page.go_back(), page.go_back(), page.reload()

@@ -54,7 +54,7 @@ def test_from_a_finding_to_an_export(page, loaded, mislabelled, in_one_file, tmp
     nearest = page.locator("h2:text('Nearest training samples') + .strip a")
     row = loaded.neighbours(int(table["index"][0]))["index"][0]
     expect(nearest.first).to_have_attribute("href", f"#/sample/{row}")
-    page.get_by_role("link", name="bag", exact=True).click()
+    page.locator("dl").get_by_role("link", name="bag", exact=True).click()
     page.get_by_role("link", name="factor 0").first.click()
     expect(page.get_by_role("heading", name="Other classes that use it")).to_be_visible()
     assert fits_its_width(page)
@@ -113,8 +113,8 @@ def test_a_thousand_classes(page, tmp_path):
     centres = torch.randn(1000, 24)
     head = nn.Linear(24, 1000, bias=False).requires_grad_(False)
     head.weight[:], labels = nn.functional.normalize(centres), torch.arange(3000) % 1000
-    x = centres[labels] + 0.1 * torch.randn(3000, 24)
-    store = pcx.extract(nn.Sequential(nn.Identity(), head), (x, labels), "0")
+    x = centres[labels] + 0.01 * torch.randn(3000, 24)
+    store = pcx.extract(nn.Sequential(nn.Identity(), head), x, "0", target="prediction")
     page.goto(pcx.PCX(None, n_prototypes=1).fit(store).report(tmp_path).as_uri())
     expect(page.locator("article.class")).to_have_count(1000)
     page.get_by_role("searchbox").fill("987")
@@ -129,7 +129,7 @@ def test_text(page, tmp_path):
     page.goto(pcx.PCX(sentiment_model()).fit(texts, labels).report(tmp_path).as_uri())
     page.locator("article.class").first.scroll_into_view_if_needed()
     expect(page.locator("article.class .words mark").first).to_be_visible()
-    page.get_by_role("link", name="Samples").click()
+    page.get_by_role("link", name="Samples", exact=True).click()
     expect(page.locator(".cell .words").first).to_contain_text(texts[0].split()[-2])
     assert fits_its_width(page)
 

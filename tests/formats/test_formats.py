@@ -58,7 +58,7 @@ def test_newer_versions_are_refused_by_name(network, tmp_path):
     with safe_open(HERE / "protopnet-v1.safetensors", "pt") as file:
         header = json.loads(file.metadata()["pcx"]) | {"format_version": 2}
     save_file({"a": X}, tmp_path / "model.safetensors", {"pcx": json.dumps(header)})
-    (state := load_file(HERE / "corrected-v1.safetensors"))["1.clarc0_layout"][0] = 2
+    (state := load_file(HERE / "corrected-v1.safetensors"))["1.clarc0_layout"][0] = 3
     torch.save(state, tmp_path / "w.pt")
     for opening in (
         lambda: PCX.load(tmp_path / "run-v1.h5"),
