@@ -13,7 +13,7 @@ from pcx.audit.features import depths_of, features
 from pcx.data.rows import Rows
 from pcx.prototypes.matching import by_class
 
-SMALLEST_CLASS = 20
+SMALLEST_CLASS, MOST_SAMPLES = 20, 1600
 _FEWEST, _LARGEST, _LARGEST_SHARE = 3, 25, 0.1
 _SEEDS, _ROTATIONS = 8, 12
 _STRANGE = 1.5  # robust standard deviations; a group within the class is one of its strategies
@@ -44,8 +44,8 @@ class ForeignGroups:
 
     def of_class(self, rows: Rows) -> list[Group]:
         """The clearest group of a class; of a large one, that of each part."""
-        order = np.random.default_rng(0).permutation(len(rows))
-        parts = np.array_split(order, -(-len(rows) // _SAMPLES_AT_ONCE))
+        order = np.random.default_rng(0).permutation(len(rows))[:MOST_SAMPLES]
+        parts = np.array_split(order, -(-len(order) // _SAMPLES_AT_ONCE))
         found = []
         for part in map(np.sort, parts):
             x = self._read(rows[part])
@@ -103,35 +103,40 @@ def _search(inverse: np.ndarray, lack_of_class: np.ndarray) -> tuple[np.ndarray,
     influence -= influence.mean(1, keepdims=True)
     strangeness = (_standardised(lack_of_class) + _standardised(inverse.diagonal() ** -0.5)) / 2
     largest = min(max(2 * _FEWEST, int(_LARGEST_SHARE * count)), _LARGEST)
-    grown = (
-        group
-        for seed in np.argsort(-strangeness)[:_SEEDS]
-        for group in _growing(int(seed), influence, strangeness, largest)
-    )
-    members, scores = max(grown, key=lambda group: _merit(group[0], group[1], strangeness))
-    merit = _merit(members, scores, strangeness)
-    return members[np.argsort(-scores[members])], merit, float(strangeness[members].mean())
+    seeds = np.argsort(-strangeness)[:_SEEDS]
+    group, merit = seeds[:1], -np.inf
+    for members, scores in _growing(seeds, influence.T.copy(), strangeness, largest):
+        merits = _merits(members, scores, strangeness)
+        if merits.max() > merit:
+            seed = merits.argmax()
+            group, merit = np.flatnonzero(members[seed]), float(merits[seed])
+            group = group[np.argsort(-scores[seed, group])]
+    return group, merit, float(strangeness[group].mean())
 
 
 def _growing(
-    seed: int, influence: np.ndarray, strangeness: np.ndarray, largest: int
+    seeds: np.ndarray, influence: np.ndarray, strangeness: np.ndarray, largest: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Add one sample after the other. Yield the members, and how like them each sample is."""
-    members, scores = np.array([seed]), influence[:, seed]
-    while len(members) < largest:
-        appeal = scores / (np.delete(scores, members).std() or 1) + strangeness.clip(-3, 4) / 2
-        appeal[members] = -np.inf
-        members = np.append(members, appeal.argmax())
-        scores = scores + influence[:, members[-1]]
-        if len(members) >= _FEWEST:
+    """Add one sample after the other to each seed's group.
+
+    Yield the members, and how like them each sample is, both as (seeds, samples).
+    """
+    members, scores = np.eye(len(influence), dtype=bool)[seeds], influence[seeds]
+    for size in range(2, largest + 1):
+        spread = scores.std(1, where=~members, keepdims=True) + 1e-12
+        added = np.where(members, -np.inf, scores / spread + strangeness.clip(-3, 4) / 2).argmax(1)
+        members[np.arange(len(seeds)), added] = True
+        scores = scores + influence[added]
+        if size >= _FEWEST:
             yield members, scores
 
 
-def _merit(members: np.ndarray, scores: np.ndarray, strangeness: np.ndarray) -> float:
-    """The gap to the nearest outsiders, which counts more if the members are strange."""
-    outside = np.sort(np.delete(scores, members))
-    gap = (scores[members].mean() - outside[-max(5, len(members)) :].mean()) / (outside.std() or 1)
-    return gap * max(strangeness[members].mean(), 0) ** 0.3
+def _merits(members: np.ndarray, scores: np.ndarray, strangeness: np.ndarray) -> np.ndarray:
+    """Each group's gap to the nearest outsiders, which counts more if the members are strange."""
+    size = int(members[0].sum())
+    outside = np.sort(scores[~members].reshape(len(scores), -1))
+    gaps = scores.mean(1, where=members) - outside[:, -max(5, size) :].mean(1)
+    return gaps / (outside.std(1) + 1e-12) * (members @ strangeness / size).clip(0) ** 0.3
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-_BLOCK, _AT_ONCE = 8192, 1024
+_BLOCK, _AT_ONCE = 4096, 1024
 
 
 def nearest(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The positions of each point's `count` nearest other points, and their distances.
 
-    They are exact up to 8,192 points. More are cut into blocks twice, in different places.
+    They are exact up to 4,096 points. More are cut into blocks twice, in different places.
     """
     points = (points - points.mean(0)).astype(np.float32)
     count, rng = min(count, len(points) - 1), np.random.default_rng(0)
