@@ -87,10 +87,9 @@ class Notes:
         def by_class(name: str) -> dict[tuple[int, int], str]:
             return {(label, number): text for (label, number), text in state.get(name, ())}
 
-        tables = map(by_class, ("prototype_names", "marks", "factor_names"))
-        return cls(
-            dict(state["concept_names"]), *tables, *(dict(state.get(x, ())) for x in SAMPLE_NOTES)
-        )
+        tables: dict[str, Any] = {name: dict(state.get(name, ())) for name in SAMPLE_NOTES}
+        tables |= {name: by_class(name) for name in ("prototype_names", "marks", "factor_names")}
+        return cls(dict(state["concept_names"]), **tables)
 
 
 def _require_mark(mark: str | None) -> None:
