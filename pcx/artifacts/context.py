@@ -32,8 +32,11 @@ def context_paste(
     """The samples that show a factor clearly, and a transplant of the places where they do."""
     factors = fit.factors[label]
     strengths = factors.strengths()[:, factor]
-    clearest = np.argsort(-strengths)[: max(3, (strengths >= _CLEAR * strengths.max()).sum())]
-    samples = store.indices[members_of(store, fit, label).rows[factors.sample[clearest]]]
+    clearest: np.ndarray = np.argsort(-strengths)[
+        : max(3, (strengths >= _CLEAR * strengths.max()).sum())
+    ]
+    rows = members_of(store, fit, label).rows.take(factors.sample)
+    samples: np.ndarray = store.indices.take(rows.take(clearest))
     presence = torch.from_numpy(factors.presence[clearest[:DONORS], factor].astype(np.float32))
     presence = at_size(presence[:, None], observer.positions)
     peaks = presence.amax(list(range(1, presence.ndim)), keepdim=True)

@@ -212,7 +212,8 @@ class Auditor:
         is_distinct = self._samples["duplicate_of"].isna().to_numpy()
 
         def in_class(label: int) -> tuple[list[Lead] | None, list[Lead] | None]:
-            members = self._classes[label][is_distinct[self._classes[label]]]
+            of_class = self._classes[label]
+            members = of_class[is_distinct[of_class]]
             free = members[is_free[members]]
             has_errors = (~store.is_correct[free]).sum() >= slices.FEWEST_ERRORS
             is_large = len(members) >= foreign.SMALLEST_CLASS

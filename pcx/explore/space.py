@@ -49,7 +49,7 @@ class Space:
         wanted = int(np.clip(3 * classes, _LANDMARKS, _MOST_LANDMARKS))
         chosen = np.random.default_rng(0).permutation(len(points))[: 4 * wanted]
         distinct = np.sort(np.unique(points[chosen], axis=0, return_index=True)[1])
-        landmarks = points[chosen[distinct[:wanted]]]
+        landmarks = points.take(chosen.take(distinct[:wanted]), axis=0)
         if len(landmarks) <= 4 * _ANCHORS or points.shape[1] < 2:
             found = np.pad(points, [(0, 0), (1, 0)])[:, -2:]
         else:
