@@ -1,12 +1,9 @@
 """Models by name: from timm, torchvision, Hugging Face, or a Python file."""
 
 import importlib.util
-import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,9 @@ from pcx.data.preprocessing import Preprocessing
 from pcx.data.tokens import Tokenizer
 from pcx.errors import ModelError
 from pcx.model.checkpoints import Checkpoint, read_weights
+from pcx.model.hub import safe_hub_options
 from pcx.model.processors import from_image_processor
+from pcx.model.timm_models import from_timm
 from pcx.model.weights import weights_for, with_weights
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -130,7 +129,7 @@ def _build(name: str, classes: dict[str, int], download: bool) -> nn.Module:
     owner, _, short = name.rpartition("/")
     try:
         if owner == "timm":
-            model = _from_timm(short, classes, download)
+            model = from_timm(short, classes, download)
         elif owner in ("", "torchvision"):
             model = _from_torchvision(short, classes, download)
         else:
@@ -144,17 +143,6 @@ def _build(name: str, classes: dict[str, int], download: bool) -> nn.Module:
             f"file. {_FORMS}"
         ) from error
     model.hub_name = name  # type: ignore[assignment]  # torch types new attributes as tensors
-    return model
-
-
-def _from_timm(name: str, classes: dict[str, int], download: bool) -> nn.Module:
-    import timm.data
-
-    model = timm.create_model(name, pretrained=download, **classes)
-    subset = timm.data.infer_imagenet_subset(model) if download else None
-    if subset:
-        descriptions = timm.data.ImageNetInfo(subset).label_descriptions()
-        model.class_names = [text.split(",")[0] for text in descriptions]
     return model
 
 
@@ -206,22 +194,6 @@ def _from_hugging_face(name: str, classes: dict[str, int]) -> nn.Module:
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     model.preprocessing = from_image_processor(processor)
     return model
-
-
-@contextmanager
-def safe_hub_options() -> Iterator[dict[str, Any]]:
-    """Give transformers' options for a load that runs no foreign code.
-
-    Meanwhile, it asks no third service to convert weights, with the user's token.
-    """
-    variable = "DISABLE_SAFETENSORS_CONVERSION"
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, "1")
-    try:
-        yield {"trust_remote_code": False}
-    finally:
-        if not was_set:
-            os.environ.pop(variable, None)
 
 
 def _from_file(path: Path, function: str) -> nn.Module:

@@ -1,19 +1,18 @@
 """Models that embed words, and each patch of a picture, in one space."""
 
 import importlib.util
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call
+from torch import Tensor
 from torch.nn import functional
 
 from pcx.errors import ModelError
-from pcx.model.loading import is_hub_name, safe_hub_options
+from pcx.model.hub import first_line, open_clip_config
+from pcx.model.loading import is_hub_name
+from pcx.model.towers import OpenClipTowers, Towers, TransformersTowers, has_plain_text
 
 DEFAULT_ENCODER = "timm/vit_base_patch32_clip_224.openai"
 _SUPPORTED = (
@@ -56,9 +55,9 @@ class Encoder(Protocol):
 class _HubEncoder:
     """The last attention sees each patch alone, which gives an embedding for it (MaskCLIP)."""
 
-    def __init__(self, model: nn.Module, side: int, mean: Any, std: Any, device: Any) -> None:
+    def __init__(self, towers: Towers, side: int, mean: Any, std: Any, device: Any) -> None:
         self.side, self.device, self.dtype = side, device, _fastest_precision(device)
-        self.model = model.eval().to(device, self.dtype)
+        self.towers, self.model = towers, towers.model.to(device, self.dtype)
         self.mean, self.std = (torch.tensor(values).view(3, 1, 1) for values in (mean, std))
 
     def embed_patches(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
@@ -73,27 +72,19 @@ class _HubEncoder:
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
         with torch.inference_mode():
-            return self._texts(list(texts)).float().cpu().numpy()
+            return self.towers.embed_texts(list(texts)).float().cpu().numpy()
 
     def _patches(self, pixels: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _texts(self, texts: list[str]) -> Tensor:
         raise NotImplementedError
 
 
 class _OpenClip(_HubEncoder):
     def __init__(self, name: str, device: Any) -> None:
-        import open_clip
-
-        model = open_clip.create_model(f"hf-hub:{name}")
-        self.visual, self.tokenizer = (
-            model.visual,
-            open_clip.SimpleTokenizer(context_length=model.context_length),
-        )
+        towers = OpenClipTowers(name)
+        self.visual = towers.model.visual
         settings = self.visual.preprocess_cfg
         super().__init__(
-            model, self.visual.image_size[0], settings["mean"], settings["std"], device
+            towers, self.visual.image_size[0], settings["mean"], settings["std"], device
         )
 
     def _patches(self, pixels: Tensor) -> Tensor:
@@ -103,33 +94,19 @@ class _OpenClip(_HubEncoder):
         alone = block.attention(read[0].flatten(0, 1)[:, None]).view(read[0].shape)
         return self.visual.ln_post(alone) @ self.visual.proj
 
-    def _texts(self, texts: list[str]) -> Tensor:
-        """Attention is causal, so the padding after the longest text can be left out."""
-        tokens = self.tokenizer(texts).to(self.device)
-        length, model = int(tokens.argmax(1).max()) + 1, self.model
-        shortened = {
-            "positional_embedding": model.get_parameter("positional_embedding")[:length],
-            "attn_mask": model.get_buffer("attn_mask")[:length, :length],
-        }
-        return functional_call(model, shortened, (None, tokens[:, :length]))[1]
-
 
 class _Transformers(_HubEncoder):
     def __init__(self, name: str, device: Any) -> None:
         import transformers
 
-        with safe_hub_options() as options:
-            model = transformers.AutoModel.from_pretrained(name, **options)
-        if model.config.model_type not in ("clip", "siglip"):
-            raise ModelError(f"{name} is a {model.config.model_type} model. {_SUPPORTED}")
-        self.towers, self.is_siglip = model, model.config.model_type == "siglip"
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        towers = TransformersTowers(name)
+        self.is_siglip = towers.is_siglip
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        side = model.config.vision_config.image_size
-        super().__init__(model, side, processor.image_mean, processor.image_std, device)
+        side = towers.model.config.vision_config.image_size
+        super().__init__(towers, side, processor.image_mean, processor.image_std, device)
 
     def _patches(self, pixels: Tensor) -> Tensor:
-        vision = self.towers.vision_model
+        vision = self.model.vision_model
         if self.is_siglip:
             tokens = vision(pixels).last_hidden_state
             return vision.head(tokens.flatten(0, 1)[:, None]).view(tokens.shape)
@@ -137,18 +114,7 @@ class _Transformers(_HubEncoder):
         with block.layer_norm1.register_forward_hook(lambda _, __, x: read.append(x[:, 1:])):
             vision(pixels)
         alone = block.self_attn(read[0].flatten(0, 1)[:, None])[0].view(read[0].shape)
-        return self.towers.visual_projection(vision.post_layernorm(alone))
-
-    def _texts(self, texts: list[str]) -> Tensor:
-        tokens = self.tokenizer(
-            texts,
-            padding="max_length" if self.is_siglip else True,  # as each was trained
-            max_length=self.towers.config.text_config.max_position_embeddings,
-            truncation=True,
-            return_tensors="pt",
-        )
-        pooled = self.towers.text_model(tokens["input_ids"].to(self.device)).pooler_output
-        return pooled if self.is_siglip else self.towers.text_projection(pooled)
+        return self.model.visual_projection(vision.post_layernorm(alone))
 
 
 def _fastest_precision(device: Any) -> torch.dtype:
@@ -166,20 +132,19 @@ def load_encoder(name: str, device: Any) -> Encoder:
     if name == DEFAULT_ENCODER:
         require_installed()  # before any download
     try:
-        config = _open_clip_config(name)
+        config = open_clip_config(name)
         require_installed("transformers" if config is None else "open_clip")
         if config is None:
             return _Transformers(name, device)
-        vision, text = config["vision_cfg"], config["text_cfg"]
+        vision = config["vision_cfg"]
         is_plain_vit = isinstance(vision.get("layers"), int) and not vision.get("attentional_pool")
-        is_plain_text = not {*text} & {"hf_model_name", "hf_tokenizer_name", "no_causal_mask"}
-        if not (is_plain_vit and is_plain_text) or config.get("custom_text"):
+        if not (is_plain_vit and has_plain_text(config)):
             raise ModelError(f"pcx cannot embed patches with {name}. {_SUPPORTED}")
         return _OpenClip(name, device)
     except ModelError:
         raise
     except (OSError, RuntimeError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise ModelError(f"Cannot load the encoder {name}: {cause} {_SUPPORTED}") from error
 
 
@@ -190,14 +155,3 @@ def require_installed(package: str = "open_clip") -> None:
             f"Names need the package {package}. Install pcx with its extra `names`: "
             'pip install ".[names]" in a clone.'
         )
-
-
-def _open_clip_config(name: str) -> dict[str, Any] | None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-
-    try:
-        path = hf_hub_download(name, "open_clip_config.json")
-    except EntryNotFoundError, HfHubHTTPError:  # transformers says what is wrong, if anything
-        return None
-    return json.loads(Path(path).read_text("utf-8"))["model_cfg"]
