@@ -31,6 +31,11 @@ def _bytes_of(x: Tensor) -> memoryview:
     return x.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def digest(values: Tensor | np.ndarray) -> int:
+    """Compute a number for an annotation, which is too large to be written out as labels are."""
+    return xxhash.xxh3_64_intdigest(np.asarray(values).tobytes())
+
+
 def content_checksums(contents: Iterable[Any], indices: np.ndarray, labels: Any) -> np.ndarray:
     """Compute the checksum of each sample from its bytes."""
     labels = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels

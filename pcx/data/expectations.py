@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.sources import Source
 
 _SAMPLES_FOR_COLOURS = 32
+
+
+def _sizes_vary(transform: Any) -> TypeGuard[Preprocessing]:
+    return isinstance(transform, Preprocessing) and transform.sizes_vary
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,16 @@ class Expectations:
             transform=source.file_transform,
         )
 
-    def require_met_by(self, source: Source, labelled: bool) -> None:
+    def require_met_by(self, source: Source, labelled: bool, any_size: bool = False) -> None:
         """Refuse data that is known to be normalised, or labelled, unlike the training data."""
         require_normalisation(self.normalisation, source.normalisation)
         require_same_columns(self.columns, source.columns)
         if labelled:
             require_same_numbering(self.folders, source.class_names)
+        if any_size or _sizes_vary(self.transform):
+            return
+        if _sizes_vary(source.transform) and self.could_come_from(source.transform):
+            return
         shape = list(main_input(source.example()).shape[1:])
         are_images = len(shape) == len(self.shape) >= 3  # signals and texts vary in length anyway
         if are_images and shape[1:] != self.shape[1:]:
@@ -62,7 +70,13 @@ class Expectations:
 
     def could_come_from(self, preprocessing: Preprocessing) -> bool:
         """Whether training tensors have the shape and the range that this would give them."""
-        if [len(preprocessing.mean), *preprocessing.size] != self.shape:
+        if len(self.shape) != 3 or self.shape[0] != len(preprocessing.mean):
+            return False
+        height, width = self.shape[1:]
+        # Resizing a second time may round a side another way.
+        slack = max(height / width, width / height) if preprocessing.sizes_vary else 0
+        again = preprocessing.crop.shape((width, height))
+        if max(abs(again[0] - height), abs(again[1] - width)) > slack:
             return False
         expected = Display.known(list(preprocessing.mean), list(preprocessing.std))
         gaps = np.r_[self.display.black - expected.black, self.display.white - expected.white]

@@ -159,6 +159,9 @@ class _Relabelled(torchdata.Dataset[tuple[Inputs, Any]]):
     def __getitem__(self, index: int) -> tuple[Inputs, Any]:
         return split_batch(self.dataset[index])[0], self.labels[index]
 
+    def label_alone(self, index: int) -> Any:
+        return self.labels[index]
+
 
 def single_input(data: Any, model: nn.Module | None = None) -> Inputs:
     """The batch of the one sample that `data` holds."""

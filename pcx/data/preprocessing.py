@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from pcx.data.cropping import CROP_MODES, Crop
+from pcx.data.cropping import CROP_MODES, UNCROPPED, Crop
 from pcx.data.decoding import beyond_pillow
 from pcx.data.rasters import Raster, is_deep
 from pcx.errors import DataError, MismatchError
@@ -28,7 +28,8 @@ class Preprocessing:
     Parameters
     ----------
     size : (int, int) or int, default=(224, 224)
-        The final height and width.
+        The final height and width. With `crop_mode="whole"`, the length of the shorter side and
+        the limit of the longer one.
     resize : int, (int, int) or None, default=None
         The length of the shorter side before the crop, or a height and width to squash the image
         to. None resizes just enough to cover `size`.
@@ -46,11 +47,12 @@ class Preprocessing:
         from 0, through all pages, and none is taken as transparency. None reads grey or RGB.
     bgr : bool, default=False
         Whether the model takes its channels in reverse. `mean` and `std` are in the model's order.
-    crop_mode : {"center", "floor", "first", "cover", "border"}, default="center"
+    crop_mode : {"center", "floor", "first", "cover", "border", "whole", "own"}, default="center"
         "center" crops as torchvision does, and "floor" rounds the crop's corner down, as Hugging
-        Face does. "first" crops the same part before resizing. The last two keep the image's
+        Face does. "first" crops the same part before resizing. The others keep the image's
         proportions: "cover" resizes it to cover `resize`, and "border" to fit into `resize`, on
-        the colour `mean`.
+        the colour `mean`. "whole" resizes it as DETR does and "own" not at all. These two crop
+        nothing, so the inputs vary in size.
 
     Examples
     --------
@@ -92,6 +94,13 @@ class Preprocessing:
             )
         if self.crop_mode not in CROP_MODES:
             raise DataError(f"crop_mode must be one of {CROP_MODES}, not {self.crop_mode!r}.")
+        if self.sizes_vary and self.resize is not None:
+            raise DataError(f"crop_mode={self.crop_mode!r} crops nothing. Leave resize out.")
+        if self.crop_mode == "whole" and self.size[0] > self.size[1]:
+            raise DataError(
+                f"With crop_mode='whole', size is the shorter side and then the limit of the "
+                f"longer one, such as (800, 1333), not {self.size}."
+            )
         longest = np.max([*self.size, *np.ravel(self.resize or 1)])
         if not (min(self.size) > 0 and longest <= MAX_SIDE):
             raise DataError(f"size and resize must lie between 1 and {MAX_SIDE:,} pixels.")
@@ -105,13 +114,19 @@ class Preprocessing:
         ]
         return f"{type(self).__qualname__}({', '.join(shown)})"
 
+    @property
+    def sizes_vary(self) -> bool:
+        """Whether the size of an input depends on its image."""
+        return self.crop_mode in UNCROPPED
+
     @cached_property
     def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
         mean, std = (torch.tensor(v, dtype=torch.float32) for v in (self.mean, self.std))
         return (1 / (255 * std))[:, None, None], (-mean / std)[:, None, None]
 
     @cached_property
-    def _crop(self) -> Crop:
+    def crop(self) -> Crop:
+        """The settings that move pixels."""
         return Crop(self.size, self.resize, self.crop_mode, self.interpolation)
 
     @cached_property
@@ -136,7 +151,7 @@ class Preprocessing:
         left, top : int
             The corner of the crop within the resized image.
         """
-        return self._crop.geometry(own)
+        return self.crop.geometry(own)
 
     def __call__(self, image: Image.Image | Raster) -> Tensor:
         """Preprocess one image.
@@ -158,7 +173,7 @@ class Preprocessing:
             pixels = self._crop_raster(Raster.of(image))
         else:
             image = image.convert("L" if len(self.mean) == 1 else "RGB")
-            pixels = np.atleast_3d(np.asarray(self._crop(image, self._fill))).transpose(2, 0, 1)
+            pixels = np.atleast_3d(np.asarray(self.crop(image, self._fill))).transpose(2, 0, 1)
         pixels = (pixels[::-1] if self.bgr else pixels).astype(np.float32, order="C")
         scale, shift = self._scale_and_shift
         pixels *= scale.numpy()
@@ -172,7 +187,7 @@ class Preprocessing:
         else:
             values = raster.picture(len(self.mean), self.value_range)
         channels = [
-            np.asarray(self._crop(Image.fromarray(255 * values[..., channel]), fill))
+            np.asarray(self.crop(Image.fromarray(255 * values[..., channel]), fill))
             for channel, fill in enumerate(self._fill)
         ]
         return np.stack(channels).clip(0, 255)  # some filters overshoot

@@ -16,7 +16,7 @@ from torch.utils import data as torchdata
 from pcx.data import images
 from pcx.data.adapters import feature_names
 from pcx.data.batches import Batch, Inputs, main_input, split_batch, take
-from pcx.data.checksums import batch_checksums, content_checksums
+from pcx.data.checksums import batch_checksums, content_checksums, digest
 from pcx.data.collating import (
     CollateBySize,
     load_in_processes,
@@ -24,7 +24,7 @@ from pcx.data.collating import (
     numbered_batches,
     require_whole,
 )
-from pcx.data.labels import as_array, given_labels
+from pcx.data.labels import NO_LABEL, as_array, given_labels
 from pcx.data.preprocessing import (
     Preprocessing,
     as_preprocessing,
@@ -39,6 +39,12 @@ _UNNORMALISED = [0.0], [1.0]
 _EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
 
 
+def _label_rows(batch: Batch) -> np.ndarray | None:
+    """The labels of a batch, if they have a row for each sample."""
+    labels = None if batch.labels is None else as_array(batch.labels)
+    return labels if labels is not None and labels.shape[:1] == batch.indices.shape else None
+
+
 class Source:
     """Samples in a fixed order, each with its data set index."""
 
@@ -49,6 +55,7 @@ class Source:
     root: str | None = None
     columns: list[str] | None = None  # of a DataFrame
     is_random = False  # whether loading a sample twice can give two results
+    annotation_kind: str | None = None  # "boxes" or "masks", if the labels are such
 
     def example(self, count: int = 1) -> Inputs:
         """Return the first sample, or about `count` from all over the data. None is used up."""
@@ -60,7 +67,13 @@ class Source:
 
     def checksums(self, batch: Batch) -> np.ndarray:
         """Compute a number for each row that changes with the sample's content and label."""
+        if self.annotation_kind:
+            batch = batch._replace(labels=[digest(label) for label in batch.labels])
         return batch_checksums(batch)
+
+    def some_labels(self, count: int) -> np.ndarray | None:
+        """Give the raw labels of up to `count` samples from all over the data. None is used up."""
+        raise NotImplementedError
 
     def labels(self) -> Iterator[np.ndarray]:
         """Yield the labels as the data has them, some at a time. No sample is used up."""
@@ -181,7 +194,35 @@ class Indexed(Source):
         with borrowed_generators():
             return self._sample(self.dataset, int(self.indices[0]))
 
+    def spread(self, count: int) -> np.ndarray:
+        """Choose the indices of up to `count` samples at even distances."""
+        last = len(self.indices) - 1
+        return self.indices[np.linspace(0, last, min(count, last + 1)).round().astype(int)]
+
+    def some_labels(self, count: int) -> np.ndarray | None:
+        indices = self.spread(count)
+        if self.samples is not None and not self.annotation_kind:
+            labels = as_array([self.samples[index][1] for index in indices])
+            is_unlabelled = labels.ndim == 1 and labels.dtype.kind == "i" and (labels == NO_LABEL)
+            return None if np.all(is_unlabelled) else labels
+        found = []
+        for index in indices:
+            if (label := self._label(int(index))) is None:
+                return None
+            found.append(label)
+        return np.stack([label for label in found if label.shape == found[0].shape])
+
+    def _label(self, index: int) -> np.ndarray | None:
+        if hasattr(self.dataset, "label_alone"):
+            with borrowed_generators():
+                label = self.dataset.label_alone(index)
+            return None if label is None else as_array(label)
+        labels = _label_rows(self.load([index]))
+        return None if labels is None else labels[0, ...]
+
     def labels(self) -> Iterator[np.ndarray]:
+        if self.annotation_kind:
+            return
         if self.samples is not None:
             labels = [self.samples[index][1] for index in self.indices]
             yield given_labels(Batch({}, labels, self.indices))
@@ -345,7 +386,10 @@ class Indexed(Source):
 
     def file_checksums(self, indices: np.ndarray) -> np.ndarray:
         assert self.samples is not None
-        labels = [self.samples[index][1] for index in indices]
+        if self.annotation_kind:
+            labels = [self.dataset.annotations.digest(index) for index in indices]
+        else:
+            labels = [self.samples[index][1] for index in indices]
         return self.checksums_as(indices, indices, labels)
 
     def first_checksums(self, count: int) -> np.ndarray:
@@ -377,8 +421,11 @@ class InMemory(Indexed):
             raise DataError(f"There are {count} inputs, but labels of shape {self._labels.shape}.")
         super().__init__(range(count))
 
+    def some_labels(self, count: int) -> np.ndarray | None:
+        return None if self._labels is None else self._labels[self.spread(count)]
+
     def labels(self) -> Iterator[np.ndarray]:
-        if self._labels is not None:
+        if self._labels is not None and not self.annotation_kind:
             yield given_labels(Batch({}, self._labels[self.indices], self.indices))
 
     def _read(self, dataset: Any, indices: np.ndarray) -> list[Batch]:
@@ -386,7 +433,9 @@ class InMemory(Indexed):
 
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         rows = np.asarray(indices)
-        labels = None if self._labels is None else self._labels[rows]
+        labels: Any = None if self._labels is None else self._labels[rows]
+        if self.annotation_kind:
+            labels = torch.from_numpy(labels)
         is_range = len(rows) and (np.diff(rows) == 1).all()
         which = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows.astype(int))
         return Batch(take(self._inputs, which), labels, rows)
@@ -403,10 +452,15 @@ class Stream(Source):
         self._batches = chain([self._first], self._batches)
         self._held = items if isinstance(items, list | tuple) else None
 
+    def some_labels(self, count: int) -> np.ndarray | None:
+        assert self._first is not None
+        labels = _label_rows(self._first)
+        return None if labels is None else labels[:count]
+
     def labels(self) -> Iterator[np.ndarray]:
         """Yield those of a list of batches, or else of the first batch only."""
         assert self._first is not None
-        if self._first.labels is not None:
+        if self._first.labels is not None and not self.annotation_kind:
             yield from map(
                 given_labels, self._numbered(self._held) if self._held else [self._first]
             )

@@ -45,6 +45,9 @@ class Texts(Indexed):
             raise DataError(f"There are {len(texts)} texts, but {len(self._labels)} labels.")
         super().__init__([str(text) for text in texts], indices)
 
+    def some_labels(self, count: int) -> np.ndarray | None:
+        return None if self._labels is None else self._labels[self.spread(count)]
+
     def labels(self) -> Iterator[np.ndarray]:
         if self._labels is not None:
             yield given_labels(Batch({}, self._labels[self.indices], self.indices))
