@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from pcx.data.batches import Inputs, main_input
@@ -140,9 +141,9 @@ class Propagation:
             top = self.activation(first)
             signal, key = self.engine.start(top, masks[first]), None
         else:
-            top = self.trace.logits
-            weights = self._output_weights(outputs)
-            signal, key = self.engine.start(top, weights), weights.cpu().numpy().tobytes()
+            top, weights = self.trace.weighted_by(self._output_weights(outputs))
+            digest = xxhash.xxh3_128_digest(weights.detach().cpu().contiguous().numpy().data)
+            signal, key = self.engine.start(top, weights), (weights.ndim, digest)
         with ExitStack() as stack:
             for layer in layers:
                 activation = self.activation(layer)
@@ -156,11 +157,10 @@ class Propagation:
             )
 
     def _output_weights(self, outputs: Any) -> Tensor:
-        """`outputs` lists model outputs, or is a floating-point tensor with a weight for each."""
-        logits = self.trace.logits
+        """`outputs` lists model outputs, or is floating-point weights for the logits or scores."""
         if isinstance(outputs, Tensor) and outputs.is_floating_point():
-            return outputs.to(logits).expand_as(logits)
-        weights = torch.zeros_like(logits)
+            return outputs
+        weights = torch.zeros_like(self.trace.logits)
         weights[:, whole_numbers(outputs, self.engine.n_outputs, "The model outputs ('y')")] = 1
         return weights
 

@@ -15,15 +15,18 @@ from pcx.errors import DataError, ModelError, PCXError
 from pcx.relevance import graph
 from pcx.relevance.arrangements import Arrangement, Reordered
 from pcx.relevance.bases import relevance_of
+from pcx.relevance.centres import Centres
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.independence import require_independent
 from pcx.relevance.keys import require_read, shared_keys
 from pcx.relevance.layers import Layer, Layers
 from pcx.relevance.network import Network, Site, Taps, Trace
 from pcx.relevance.order import ReorderedBatchError, rows_of_samples
+from pcx.relevance.outputs import largest_change, select_scores
 from pcx.relevance.private import device_of, own_torch_state, private_copy
 from pcx.relevance.redirect import nonzero
-from pcx.relevance.signature import MODEL_FAULTS, parts_of
+from pcx.relevance.shrinking import cropped, is_large_image, small_passes
+from pcx.relevance.signature import MODEL_FAULTS
 from pcx.relevance.weights import remove_reparametrisations, share_weights
 from pcx.support.devices import is_out_of_memory
 from pcx.support.limits import MAX_CONCEPTS, MAX_INPUT_VALUES
@@ -38,6 +41,8 @@ class ConceptScores(NamedTuple):
     totals: Tensor  # (samples,) signed sum before normalising
     norms: Tensor  # (samples,) what the vectors were divided by
     maps: Tensor  # (samples, concepts, positions)
+    # (samples, positions): the length of the backward signal. Only for boxes and maps.
+    attention: Tensor | None = None
 
 
 class Engine:
@@ -52,6 +57,7 @@ class Engine:
         device: str | torch.device | None = None,
         precision: str = "float32",
         output: int | str | None = None,
+        head: Centres | None = None,
     ) -> None:
         if precision not in PRECISIONS:
             raise ModelError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
@@ -63,13 +69,17 @@ class Engine:
             private = private_copy(model, device)
             remove_reparametrisations(private)
         self.device = device_of(private)
-        with own_torch_state(self.device):
-            self.network = Network(private, composite, output)
+        with own_torch_state(self.device), small_passes():
+            self.network = Network(private, composite, output, head)
             self.composite = self.network.rules.name
             # A model with built-in prototypes brings its own rules, and names its concepts.
             prepare = getattr(private, "prepare_for_relevance", None)
             declared = prepare and prepare(self.network.rules.is_lrp)
             network = self.network
+            # If so, `pair` and the layers' shapes are those of a corner of the example.
+            self.is_cropped = is_large_image(example) and self._is_dense(cropped(example))
+            if self.is_cropped:
+                example = cropped(example)
             example = with_shared(example, shared_keys(network.plain_output, example))
             # Two samples tell the batch axis from an axis of length one.
             pair = take(example, [0, -1])
@@ -86,9 +96,18 @@ class Engine:
             network.arrangements = self.layers.arrangements()
             self.last_dense = trace.last_dense and trace.last_dense[1:]
             self.n_outputs = trace.logits.shape[1]
+            self.kind = network.kind
             share_weights(private)
         self.pair = pair
         self._expected = pair, expected
+
+    def _is_dense(self, inputs: Inputs) -> bool:
+        """Say whether the model takes these inputs, and gives boxes or maps for them."""
+        try:
+            output = self.network.plain_output(take(inputs, [0, -1]))
+            return select_scores(output, self.network.output, 2)[0] != "flat"
+        except (*MODEL_FAULTS, ValueError, PCXError):
+            return False
 
     def _survey(self, pair: Inputs, expected: object) -> Trace:
         trace = self.network.forward(pair, None, to_input=True)
@@ -107,8 +126,7 @@ class Engine:
         """
         dtype = main_input(pair).dtype
         scales = [1.0] if dtype == torch.bool else [1.0, 1 / torch.iinfo(dtype).max]
-        assert self.network.output is not None
-        logits, found = parts_of(expected)[self.network.output], []
+        logits, found = self.network.returned_in(expected), []
         for candidate in scales:
             self.network.integer_scale = candidate
             with suppress(*MODEL_FAULTS, ValueError):
@@ -116,7 +134,7 @@ class Engine:
                 self._require_same_logits(trace, expected)
                 top = trace.logits.grad_fn
                 if top is not None and get_gradient_edge(trace.source).node in graph.below(top):
-                    error = float((trace.returned.detach() - logits).abs().max())
+                    error = largest_change(self.network.kind, trace.returned, logits)
                     found.append((error, candidate, trace))
         _, scale, best = min(found, key=lambda each: each[0], default=(0, None, None))
         self.network.integer_scale = scale
@@ -131,11 +149,10 @@ class Engine:
             raise input_error(main_input(pair), error) from error
 
     def _require_same_logits(self, trace: Trace, output: object) -> None:
-        assert self.network.output is not None
-        expected = parts_of(output)[self.network.output]
+        expected = self.network.returned_in(output)
         if not expected.isfinite().all():
             raise ModelError("The model's output is NaN or infinite. Check weights and inputs.")
-        error = float((trace.returned.detach() - expected).abs().max())
+        error = largest_change(self.network.kind, trace.returned, expected)
         if not error <= 1e-3 * float(expected.abs().max()) + 1e-6:
             raise ModelError(
                 f"Two runs of the model on one batch differ by {error:.3g}. It must be "
@@ -171,7 +188,7 @@ class Engine:
             if made_by and self.composite in (*ACTIVATION_SCORES, "input_x_gradient"):
                 self.network.folds.keep_apart(made_by[0])  # these scores read the raw output
         pair, expected = self._expected
-        with own_torch_state(self.device):
+        with own_torch_state(self.device), small_passes():
             self._require_same_logits(
                 self.network.forward(pair, [x.site for x in layers]), expected
             )
@@ -265,25 +282,29 @@ class Engine:
     def concepts(
         self, trace: Trace, layers: Sequence[Layer], weights: Tensor
     ) -> list[ConceptScores]:
-        """Each layer's concept scores for a weighted sum of each sample's logits."""
+        """Each layer's concept scores for a weighted sum of each sample's logits.
+
+        `weights` have the shape of `trace.scores` or of `trace.logits`.
+        """
         activations = [trace.recorded[layer.site] for layer in layers]
         if self.composite in ACTIVATION_SCORES:
             return list(map(self._activation_scores, layers, activations, strict=True))
-        weights = weights.to(trace.logits)
+        top, weights = trace.weighted_by(weights)
+        if not self.network.rules.is_lrp:
+            target = (top.detach() * weights).sum(tuple(range(1, top.ndim)), keepdim=True)
+            weights = self.start(target, weights)
         signals = torch.autograd.grad(
-            trace.logits,
-            activations,
-            self.start((trace.logits * weights).sum(1, keepdim=True), weights),
-            retain_graph=True,
-            materialize_grads=True,
+            top, activations, weights, retain_graph=True, materialize_grads=True
         )
-        results = []
-        for relevance in map(self.concept_relevance, layers, activations, signals, strict=True):
-            sums = relevance.sum(2)
-            results.append(
-                ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance)
-            )
-        return results
+        return list(map(self._relevance_scores, layers, activations, signals, strict=True))
+
+    def _relevance_scores(self, layer: Layer, activation: Tensor, signal: Tensor) -> ConceptScores:
+        relevance = self.concept_relevance(layer, activation, signal)
+        sums, attention = relevance.sum(2), None
+        if self.kind != "flat":
+            signal = layer.concepts_first(signal.float())
+            attention = signal.reshape(len(sums), -1, relevance.shape[2]).square().sum(1).sqrt()
+        return ConceptScores(normalise(sums), sums.sum(1), sums.abs().sum(1), relevance, attention)
 
     def _activation_scores(self, layer: Layer, activation: Tensor) -> ConceptScores:
         maps = layer.codes(activation.detach().float())

@@ -28,6 +28,7 @@ _LINEAR = re.compile(
 # Linear as long as only one of their arguments takes relevance.
 _BILINEAR = re.compile(
     r"mul|div|b?mm|mv|dot|addmm|baddbmm|linear|matmul|(mps|mkldnn)?convolution\w*|scaleddotproduct\w+"
+    r"|(cudnn)?gridsampler(\dd)?"
 )
 
 
@@ -93,7 +94,7 @@ def lacks_rule(node: Any) -> bool:
     if not _BILINEAR.fullmatch(name):
         return True
     tracked = [source is not None for source, _ in node.next_functions]
-    if name == "div":
+    if name == "div" or "gridsampler" in name:
         return any(tracked[1:])
     if name.startswith("scaleddotproduct"):
         return any(tracked[:2])

@@ -6,7 +6,8 @@ from torch import Tensor
 from pcx.data.batches import Inputs, is_mask, main_input, sample_keys
 from pcx.errors import ModelError
 from pcx.relevance.network import Network
-from pcx.relevance.signature import MODEL_FAULTS, parts_of
+from pcx.relevance.outputs import largest_change
+from pcx.relevance.signature import MODEL_FAULTS
 from pcx.support.devices import is_out_of_memory
 
 
@@ -15,17 +16,16 @@ def require_independent(network: Network, pair: Inputs, output: object) -> None:
 
     `output` is the model's output for `pair`.
     """
-    assert network.output is not None
-    expected = parts_of(output)[network.output]
+    expected = network.returned_in(output)
     for changed, kept in ((0, 1), (1, 0)):
         pair = _with_changed(pair, changed)
         try:
-            found = parts_of(network.plain_output(pair))[network.output]
+            found = network.returned_in(network.plain_output(pair))
         except (*MODEL_FAULTS, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             return  # the model refuses the made-up sample, which tells nothing
-        difference = float((found[kept] - expected[kept]).abs().max())
+        difference = largest_change(network.kind, found[kept, None], expected[kept, None])
         if difference > 1e-4 * float(expected[kept].abs().max()) + 1e-6:
             raise ModelError(
                 f"The model's output for one sample changes by {difference:.3g} with the other "

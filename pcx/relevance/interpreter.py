@@ -78,6 +78,7 @@ class Interpreter(PlainPass):
         self.last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.embedded: Tensor | None = None  # where the relevance of token inputs is read
         self.squashed: list[Squash] = []
+        self.squashed_maps: list[Squash] | None = None  # a list, if they are to be kept
         self._layer_calls: dict[Tensor, Call] = {}
 
     @contextmanager
@@ -153,17 +154,19 @@ class Interpreter(PlainPass):
         elif name in ("view", "view_as") and not call.input.is_contiguous():
             return _view(call)
 
-        squashes = name in _SQUASHING and call.input.squeeze().ndim <= 2
+        squashes = None
+        if name in _SQUASHING:
+            squashes = self.squashed if call.input.squeeze().ndim <= 2 else self.squashed_maps
         # In place on a view, autograd would hide the operation from the check for missing rules.
         hidden = in_place and is_tracked(call.input) and call.input._base is not None
-        if rule is None and not squashes and (not hidden or name in ("setitem", "copy")):
+        if rule is None and squashes is None and (not hidden or name in ("setitem", "copy")):
             return call.run()
         target = call.input
         if in_place:
             call = _out_of_place(call)
         output = call.run() if rule is None else rule(call)
-        if squashes:
-            self.squashed.append(Squash(call.input, output, self.layers_run))
+        if squashes is not None:
+            squashes.append(Squash(call.input, output, self.layers_run))
         return target.copy_(output) if in_place else output
 
     def _rule(self, name: str, call: Call, data: list[Tensor]) -> operations.Rule | None:

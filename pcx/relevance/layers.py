@@ -51,6 +51,12 @@ class Layer:
         return self.shape[self.axis]
 
     @property
+    def positions(self) -> int:
+        """How many positions each channel had in the survey."""
+        others = (self.batch_axis, self.axis)
+        return math.prod(length for axis, length in enumerate(self.shape) if axis not in others)
+
+    @property
     def has_channels(self) -> bool:
         """Whether the concepts are the layer's channels."""
         return self.definition is None and self.basis is None
@@ -118,7 +124,9 @@ class Layers:
         self._hidden = {site for site, node in nodes.items() if node in below_layer}
         below_recurrence = paths.beneath(trace.axes.recurrent_nodes)
         self.below_recurrence = {site for site, node in nodes.items() if node in below_recurrence}
-        self._defaults = self._carriers(paths, nodes)
+        self._kind, self._scores_shape = network.kind, trace.scores.shape
+        dense = self._dense_carriers(paths, nodes) if network.kind != "flat" else []
+        self._defaults = dense or self._carriers(paths, nodes)
 
     def _name(self, site: Site) -> str:
         call = f"@{site.call}" if self.calls[site.module] > 1 else ""
@@ -197,6 +205,48 @@ class Layers:
             if cut:
                 return [layer for site, layer in self._by_site.items() if nodes[site] in cut]
         return []
+
+    def last_shared_map(self) -> Layer | None:
+        """The last hidden layer with places in the input that all paths cross."""
+        return next((layer for layer in reversed(self._maps()) if not layer.bypassed), None)
+
+    def _maps(self) -> list[Layer]:
+        """The learned, hidden layers that have places in the input. The best comes last."""
+        order = {site: place for place, site in enumerate(self._by_site)}
+        maps = [
+            layer
+            for layer in self.hidden()
+            if layer.site not in self.below_recurrence
+            and not self.site_info[layer.site].role.layout.is_raw
+            and self._has_places(layer)
+        ]
+        if self._kind == "maps":  # learned upsampling may follow the class layer
+            maps = [x for x in maps if x.concepts != self._scores_shape[1]] or maps
+        return sorted(maps, key=lambda layer: self._merit(layer, order))
+
+    def _has_places(self, layer: Layer) -> bool:
+        """Queries and proposals are no places. The top of a pyramid may be a single cell."""
+        if self._kind == "flat":
+            return layer.positions > 1
+        if layer.arrangement != AS_RETURNED:
+            return False
+        by_candidate = self._kind == "boxes" and layer.positions == self._scores_shape[1]
+        return len(layer.shape) == 4 or (layer.positions > 1 and not by_candidate)
+
+    def _dense_carriers(self, paths: Paths, nodes: dict[Site, Node]) -> list[Layer]:
+        """The last map that all paths cross, or else the levels of a pyramid above it."""
+        shared = self.last_shared_map()
+        lower = paths.beneath([nodes[shared.site]]) if shared else set()
+        above = [x for x in self._maps() if x.bypassed and nodes[x.site] not in lower]
+        grids = [layer for layer in above if len(layer.shape) == 4]
+        # A level may feed the next, and then only its copy at a module's end is parallel to that.
+        outermost = [x for x in grids if x.name.endswith("]")]
+        for candidates in (grids, outermost, above):
+            cut = paths.parallel_cut([nodes[x.site] for x in candidates]) if candidates else ()
+            levels = [layer for site, layer in self._by_site.items() if nodes[site] in cut]
+            if len({layer.positions for layer in levels}) > 1 or (levels and not shared):
+                return levels
+        return [shared] if shared else []
 
     def _merit(self, layer: Layer, order: dict[Site, int]) -> tuple[int, ...]:
         """Of several modules that return one tensor, the outermost is named.

@@ -16,16 +16,33 @@ from pcx.data.batches import Inputs, is_mask, main_input, map_tensors, sample_ke
 from pcx.errors import ModelError
 from pcx.relevance.arrangements import AS_RETURNED, Arrangement
 from pcx.relevance.axes import AxisTracer, Layout
+from pcx.relevance.centres import Centres, select_embeddings
 from pcx.relevance.composites import RuleBook
+from pcx.relevance.detectors import call_adapted, keeps_order
 from pcx.relevance.folding import Folds, FoldsChanged
 from pcx.relevance.interpreter import Interpreter
 from pcx.relevance.kernels import Kernels
+from pcx.relevance.outputs import (
+    Candidates,
+    Kind,
+    map_scores,
+    select_scores,
+    summary,
+    with_constant_boxes,
+)
 from pcx.relevance.overrides import PlainPass
 from pcx.relevance.private import device_of
 from pcx.relevance.roles import Gate, Role, assign, is_data, is_tracked, layout_of, role_of
-from pcx.relevance.signature import STATES, call_model, class_scores, module_parts, select_logits
+from pcx.relevance.signature import (
+    STATES,
+    call_model,
+    class_scores,
+    module_parts,
+    parts_of,
+    plain_logits,
+)
 from pcx.relevance.zennit_rules import apply_rule
-from pcx.support.devices import image_layout
+from pcx.support.devices import image_layout, is_out_of_memory
 
 INPUT = "input"  # as a part, what a dense layer reads
 
@@ -54,7 +71,9 @@ class Trace:
     """What a forward pass leaves behind. Its tensors are nodes of one autograd graph."""
 
     returned: Tensor = field(init=False)  # the model's own output, perhaps after a softmax
-    logits: Tensor = field(init=False)
+    scores: Tensor = field(init=False)  # the logits of each sample, candidate or pixel
+    logits: Tensor = field(init=False)  # (samples, classes): each class's highest score
+    candidates: Candidates | None = None  # a detector's
     source: Tensor = field(init=False)  # the input, or for tokens their embeddings
     recorded: dict[Site, Tensor] = field(default_factory=dict)
     tapped: dict[Site, Tensor] = field(default_factory=dict)
@@ -65,15 +84,35 @@ class Trace:
     may_be_reordered: bool = False  # whether a layer's rows may be in another order than the logits
     last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
+    def weighted_by(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scores or the logits, whichever `weights` are for, and these in that shape."""
+        top = self.scores if weights.ndim > 2 else self.logits
+        try:
+            if weights.ndim <= 2 or weights.ndim == top.ndim:
+                return top, weights.to(top).expand_as(top)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+        raise ModelError(
+            f"Weights of the shape {tuple(weights.shape)} do not fit the model's scores, which "
+            f"have the shape {tuple(top.shape)}."
+        )
+
 
 class Network:
     """A private model under one composite."""
 
     def __init__(
-        self, model: nn.Module, composite: str | Composite, output: int | str | None
+        self,
+        model: nn.Module,
+        composite: str | Composite,
+        output: int | str | None,
+        head: Centres | None = None,
     ) -> None:
         self.model = model
-        self.output = output
+        self.output = output  # the key of the scores; with a head, of the embeddings
+        self.kind: Kind = "flat"  # as the last pass found it
+        self._may_squash_maps = True
         self.rules = RuleBook(composite, model)
         self.modules = dict(model.named_modules())
         self.folds = Folds()
@@ -87,11 +126,38 @@ class Network:
         self.integer_scale: float | None = None  # turns integer pixels into floats that act alike
         self.device = device_of(model)
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
+        self.head = head and head.placed(self.device, self.dtype)
+
+    def _call(self, inputs: Inputs) -> Any:
+        if self.head is None:
+            return call_adapted(self.model, inputs, self.output)
+        output = call_model(self.model, inputs)
+        self.output, embeddings = select_embeddings(output, self.output, len(main_input(inputs)))
+        return self.head.logits(embeddings)
+
+    def returned_in(self, output: Any) -> Tensor:
+        """Find what a trace calls `returned` in the result of `plain_output`."""
+        assert self.output is not None
+        return parts_of(output)[self.output] if self.head is None else output
+
+    def plain_logits(self, model: nn.Module, inputs: Inputs, samples: int = 0) -> Tensor:
+        """Compute the logits of a copy of the model, in an ordinary, differentiable pass."""
+        if self.kind != "flat":
+            raise ModelError(
+                "This works on one row of logits for each sample, so not on a "
+                f"{'detector' if self.kind == 'boxes' else 'segmenter'}."
+            )
+        if self.head is None:
+            return plain_logits(model, inputs, self.output, samples)
+        output, samples = call_model(model, inputs), samples or len(main_input(inputs))
+        return class_scores(
+            self.head.logits(select_embeddings(output, self.output, samples)[1]), [], 0
+        )
 
     def plain_output(self, inputs: Inputs) -> Any:
         """Run the model as it was written, with no folding and no rule."""
         with torch.no_grad(), PlainPass():
-            return call_model(self.model, map_tensors(inputs, partial(self.place, fast=False)))
+            return self._call(map_tensors(inputs, partial(self.place, fast=False)))
 
     def infer(self, inputs: Inputs) -> Any:
         """Run the model with BatchNorm folded, and with no rule and no gradient."""
@@ -101,7 +167,7 @@ class Network:
             # A pass that only proposes folds is done again, so that every call rounds alike.
             with suppress(FoldsChanged), torch.no_grad():
                 with Interpreter(self.rules, self.folds, self.kernels, None, False):
-                    output = call_model(self.model, placed)
+                    output = self._call(placed)
                 if not self.folds.finish_pass():
                     return assign(output, None) if isinstance(output, Tensor) else output
             self.kernels.clear()
@@ -151,6 +217,8 @@ class Network:
         trace = Trace()
         if sites is None:
             mode.axes = trace.axes
+        if self._may_squash_maps:
+            mode.squashed_maps = []
         inputs, trace.source = self._with_roles(inputs, to_input, sites is None)
         recorder = _Recorder(self, trace, mode, sites, intervention, taps, arrangements, samples)
         with ExitStack() as stack:
@@ -162,18 +230,35 @@ class Network:
                 recorder.attach(stack, name)
             lowered = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
             with lowered, mode.saved.hooks(), mode, intervention or nullcontext():
-                output = call_model(self.model, inputs)
+                output = self._call(inputs)
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
-        self.output, scores = select_logits(output, self.output, samples)
-        trace.returned = scores
-        trace.logits = class_scores(scores, mode.squashed, mode.layers_run)
+        self._read_output(trace, output, mode)
         trace.layers_run = mode.layers_run
-        trace.may_be_reordered = mode.may_have_reordered
-        trace.last_dense = mode.last_dense
+        is_in_order = self.kind == "boxes" and keeps_order(self.model)
+        trace.may_be_reordered = mode.may_have_reordered and not is_in_order
+        trace.last_dense = mode.last_dense if self.kind == "flat" else None
         if mode.embedded is not None and not trace.source.is_floating_point():
             trace.source = mode.embedded
         return trace
+
+    def _read_output(self, trace: Trace, output: Any, mode: Interpreter) -> None:
+        if self.head is not None:
+            trace.returned = output
+            trace.scores = class_scores(output, [], 0)
+        else:
+            self.kind, self.output, returned = select_scores(output, self.output, mode.samples)
+            trace.returned = trace.scores = returned
+            if self.kind == "boxes":
+                trace.candidates = with_constant_boxes(output)
+            elif self.kind == "maps":
+                squashed = [*mode.squashed, *(mode.squashed_maps or [])]
+                trace.scores = map_scores(returned, squashed, mode.layers_run)
+            else:
+                trace.scores = class_scores(returned, mode.squashed, mode.layers_run)
+        trace.logits = summary(self.kind, trace.scores)
+        # Keeping every attention matrix costs memory, and only a final softmax is of use.
+        self._may_squash_maps = self.kind == "maps" and trace.scores is not trace.returned
 
     def _with_roles(self, inputs: Inputs, to_input: bool, survey: bool) -> tuple[Inputs, Tensor]:
         """Place the inputs, and mark those that carry data. Also return the main one's leaf."""

@@ -128,6 +128,11 @@ def attention(call: Call) -> Any:
     return call.constant(0, "query").constant(1, "key").run()
 
 
+def grid_sample(call: Call) -> Tensor:
+    """Where a map is read is a constant, so the values there get all relevance."""
+    return call.constant(1, "grid").run()
+
+
 def glu(call: Call) -> Tensor:
     """Give all relevance to the signal half, and none to the gate."""
     signal, gate = call.input.chunk(2, call.get(1, "dim", -1))
@@ -219,6 +224,7 @@ RULES: dict[str, Rule] = {
     "cosine_similarity": cosine_similarity,
     "einsum": einsum,
     "glu": glu,
+    "grid_sample": grid_sample,
     "layer_norm": layer_norm,
     "group_norm": group_norm,
     "instance_norm": instance_norm,

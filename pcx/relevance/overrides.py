@@ -4,8 +4,8 @@ Autocast, `no_grad`, `detach` and checkpoints do not change the function that is
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -83,6 +83,13 @@ class PlainPass(TorchFunctionMode):
         if call.function is Tensor.retain_grad:
             return None
         return call.run()
+
+
+@contextmanager
+def as_constants() -> Iterator[None]:
+    """Within a pass, compute with no rule and no gradient. The results count as constants."""
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
 
 
 def _without_half_precision(call: Call) -> Call:

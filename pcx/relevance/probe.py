@@ -13,6 +13,7 @@ from pcx.errors import PCXError
 from pcx.relevance.engine import Engine
 from pcx.relevance.network import Network
 from pcx.relevance.private import is_out_of_memory, own_torch_state
+from pcx.relevance.shrinking import cropped, small_passes
 from pcx.relevance.state import Place, differences, state_of
 
 _SAMPLES = 2  # some models cannot run on one
@@ -43,6 +44,8 @@ class Probe(TypedDict):
 
 def probe_of(engine: Engine, example: Inputs) -> Probe | None:
     """Run inputs with the form and range of `example`. None if the model refuses those."""
+    if engine.is_cropped:
+        example = cropped(example)
     inputs = {_ONLY_INPUT: example} if isinstance(example, Tensor) else example
     samples = len(main_input(example))
     tensors = {name: _recipe(x, samples) for name, x in inputs.items() if isinstance(x, Tensor)}
@@ -103,7 +106,7 @@ def written_by_forward(engine: Engine) -> set[Place]:
     network = engine.network
     other = map_tensors(engine.pair, lambda x: _values(_recipe(x, _SAMPLES)))
     states = []
-    with own_torch_state(engine.device):
+    with own_torch_state(engine.device), small_passes():
         for inputs in (engine.pair, other):
             try:
                 network.plain_output(inputs)
@@ -147,7 +150,7 @@ def _made_up(tensors: dict[str, Recipe], options: dict[str, Any]) -> Inputs:
 
 
 def _logits(network: Network, inputs: Inputs) -> list[float] | None:
-    with own_torch_state(network.device):
+    with own_torch_state(network.device), small_passes():
         try:
             logits = network.forward(inputs, []).logits
         except _REFUSALS as error:

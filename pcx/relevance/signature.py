@@ -59,6 +59,11 @@ def module_parts(output: Any) -> dict[int | str, Tensor]:
     return parts
 
 
+def is_flat(part: Tensor, samples: int) -> bool:
+    """Say whether a tensor has one row for each sample."""
+    return part.shape[:1] == (samples,) and sum(length != 1 for length in part.shape[1:]) <= 1
+
+
 def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int | str, Tensor]:
     """Find the part of the output that holds the class scores. Return its key and the scores."""
     parts = parts_of(output)
@@ -72,14 +77,14 @@ def select_logits(output: Any, key: int | str | None, samples: int) -> tuple[int
     if key is not None and key not in parts:
         raise ModelError(f"The model has no output {key!r}. It returns {shapes}.")
     fitting = {
-        name: part
-        for name, part in parts.items()
-        if key in (None, name) and part.shape[:1] == (samples,) and part[0].squeeze().ndim <= 1
+        name: part for name, part in parts.items() if key in (None, name) and is_flat(part, samples)
     }
     if not fitting:
         raise ModelError(
             f"pcx explains classifiers, whose output has the shape (samples, classes). For "
-            f"{samples} samples, this model returns {shapes}."
+            f"{samples} samples, this model returns {shapes}. A segmenter returns (samples, "
+            "classes, height, width), which output= selects among several; a detector needs a "
+            "module around it that returns pcx.Candidates."
         )
     if "logits" in fitting:
         return "logits", fitting["logits"]
@@ -119,7 +124,7 @@ def _final(parts: dict[int | str, Tensor]) -> dict[int | str, Tensor]:
 
 
 class Squash(NamedTuple):
-    """A softmax or a sigmoid over one row for each sample."""
+    """A softmax or a sigmoid, with the number of layers that ran before it."""
 
     before: Tensor
     after: Tensor
@@ -128,6 +133,16 @@ class Squash(NamedTuple):
 
 def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Tensor:
     """Return logits `(samples, classes)`. A final softmax is undone, and one logit becomes two."""
+    return with_twin(unsquashed(output, squashed, layers_run).reshape(len(output), -1))
+
+
+def with_twin(logits: Tensor) -> Tensor:
+    """A single logit speaks for one class and against another."""
+    return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
+
+
+def unsquashed(output: Tensor, squashed: list[Squash], layers_run: int) -> Tensor:
+    """Return the scores before a final softmax or sigmoid, or else `output` itself."""
     for before, after, _ in reversed(squashed):
         if after.numel() == output.numel():
             values = output.detach().flatten()
@@ -144,8 +159,7 @@ def class_scores(output: Tensor, squashed: list[Squash], layers_run: int) -> Ten
             "The model's output is computed from probabilities, so its logits cannot be found. "
             "Wrap it in a module that returns the scores before the softmax or sigmoid."
         )
-    logits = output.reshape(len(output), -1)
-    return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
+    return output
 
 
 def _is_slice_of_sigmoid(output: Tensor, before: Tensor, after: Tensor) -> bool:

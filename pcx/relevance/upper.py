@@ -13,7 +13,7 @@ from pcx.data.batches import Inputs, main_input, map_tensors, take, with_shared
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import INPUT, Site, with_part
-from pcx.relevance.signature import module_parts, plain_logits
+from pcx.relevance.signature import module_parts
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -62,7 +62,7 @@ class UpperNetwork:
     def __init__(self, model: nn.Module, engine: Engine, layer: Layer, example: Inputs) -> None:
         self.model = model
         self.layer = layer
-        self._output = engine.network.output
+        self._network = engine.network
         self._place = partial(engine.network.place, fast=False)
         example = with_shared(example, engine.network.shared_keys)
         self._one_sample = take(example, slice(1))
@@ -103,4 +103,4 @@ class UpperNetwork:
             return changed.clone(memory_format=torch.contiguous_format)
 
         with editing(self.model, layer.site, in_model_layout, self.before_hooks):
-            return plain_logits(self.model, map_tensors(inputs, self._place), self._output, samples)
+            return self._network.plain_logits(self.model, map_tensors(inputs, self._place), samples)
