@@ -6,12 +6,18 @@ from typing import Any
 from torch import nn
 
 from pcx.data.preprocessing import from_timm_config
+from pcx.model.checkpoints import Checkpoint
+from pcx.model.heads import classifier_for
 from pcx.model.hub import open_clip_config
 from pcx.model.towers import has_plain_text
 
 
-def from_timm(name: str, classes: dict[str, int], download: bool) -> nn.Module:
-    """Build a model. `classes` is empty, or holds the `num_classes` of a weights file."""
+def from_timm(name: str, checkpoint: Checkpoint | None, download: bool) -> nn.Module:
+    """Build a model that the checkpoint, if there is one, can be loaded into."""
+    return classifier_for(checkpoint, lambda classes: _build(name, classes, download))
+
+
+def _build(name: str, classes: dict[str, int], download: bool) -> nn.Module:
     import timm.data
 
     known = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None

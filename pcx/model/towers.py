@@ -1,11 +1,13 @@
 """The two towers of CLIP and SigLIP, which embed images and texts in one space."""
 
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from pcx.errors import ModelError
+from pcx.model.checkpoints import Checkpoint
 from pcx.model.hub import safe_hub_options
 
 TWO_TOWERS = ("clip", "siglip")  # transformers' types of model
@@ -22,6 +24,16 @@ class ImageTower(nn.Module):
     def forward(self, pixel_values: Tensor) -> Tensor:
         pooled = self.vision_model(pixel_values=pixel_values).pooler_output
         return pooled if self.visual_projection is None else self.visual_projection(pooled)
+
+
+def without_text_tower(checkpoint: Checkpoint) -> Checkpoint:
+    """Keep the weights of a whole model that an `ImageTower` takes."""
+    others = {"text_model", "text_projection", "logit_scale", "logit_bias"}
+    states = {
+        place: {key: value for key, value in state.items() if others.isdisjoint(key.split("."))}
+        for place, state in checkpoint.states.items()
+    }
+    return replace(checkpoint, states=states)
 
 
 class Towers(Protocol):
