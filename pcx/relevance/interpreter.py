@@ -17,6 +17,7 @@ from pcx.relevance.kernels import Kernels
 from pcx.relevance.operations import GATES, RULES, Call
 from pcx.relevance.order import may_reorder
 from pcx.relevance.overrides import PlainPass, cuts_gradient, left_attached, straight_through
+from pcx.relevance.redirect import redirect
 from pcx.relevance.roles import (
     Gate,
     Role,
@@ -29,6 +30,7 @@ from pcx.relevance.roles import (
     tensors_in,
 )
 from pcx.relevance.signature import Squash
+from pcx.relevance.sparse import sparse_pullback
 from pcx.relevance.zennit_rules import CallModule, apply_rule
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
@@ -74,6 +76,7 @@ class Interpreter(PlainPass):
         self.samples = samples
         self.may_have_reordered = False
         self.paused = False
+        self.skips_zeros = False  # whether backward signals will be mostly zero
         self.layers_run = 0
         self.last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.embedded: Tensor | None = None  # where the relevance of token inputs is read
@@ -139,6 +142,11 @@ class Interpreter(PlainPass):
             if name == "linear" and call.input.ndim == 2:
                 self.last_dense = call.input.detach(), call.get(1, "weight"), call.get(2, "bias")
             if self.kernels is not None and isinstance(weight, nn.Parameter):
+                if self.skips_zeros and rule is None and is_tracked(call.input):
+                    pullback = sparse_pullback(call)
+                    if pullback is not None:
+                        inference = self.kernels.tuned(call.constant(0, "input"), None, True)
+                        return redirect(call.input, inference.run(), pullback)
                 call = self.kernels.tuned(call, self.dtype, not is_tracked(call.input))
         elif name == "batch_norm":
             made_by = (role_of(call.input) or Role()).made_by

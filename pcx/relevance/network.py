@@ -217,6 +217,7 @@ class Network:
         trace = Trace()
         if sites is None:
             mode.axes = trace.axes
+        mode.skips_zeros = self.kind == "boxes" and dtype is None and not to_input
         if self._may_squash_maps:
             mode.squashed_maps = []
         inputs, trace.source = self._with_roles(inputs, to_input, sites is None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pcx.errors import ModelError
-from pcx.relevance.redirect import pass_relevance, redirect
+from pcx.relevance.redirect import pass_relevance, redirect, rows_in_use
 from pcx.relevance.roles import Gate, gate_of, is_data, is_tracked
 
 
@@ -133,6 +133,24 @@ def grid_sample(call: Call) -> Tensor:
     return call.constant(1, "grid").run()
 
 
+def roi_align(call: Call) -> Tensor:
+    """The regions are constants. Only those that have a signal cost time in a backward pass."""
+    call = call.constant(1, "rois")
+    if not is_tracked(call.input):
+        return call.run()
+    x, regions = call.input.detach().requires_grad_(), call.get(1, "rois")
+
+    def pullback(signal: Tensor) -> Tensor:
+        rows = rows_in_use(signal)
+        if not len(rows):
+            return torch.zeros_like(x)
+        with torch.enable_grad():
+            y = call.set(0, "input", x).set(1, "rois", regions[rows]).run()
+        return torch.autograd.grad(y, x, signal[rows])[0]
+
+    return redirect(call.input, call.constant(0, "input").run(), pullback)
+
+
 def glu(call: Call) -> Tensor:
     """Give all relevance to the signal half, and none to the gate."""
     signal, gate = call.input.chunk(2, call.get(1, "dim", -1))
@@ -225,6 +243,7 @@ RULES: dict[str, Rule] = {
     "einsum": einsum,
     "glu": glu,
     "grid_sample": grid_sample,
+    "roi_align": roi_align,
     "layer_norm": layer_norm,
     "group_norm": group_norm,
     "instance_norm": instance_norm,

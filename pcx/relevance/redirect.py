@@ -49,3 +49,9 @@ def pass_relevance(x: Tensor, y: Tensor, keep_zeros: bool = False) -> Tensor:
     ratio = nonzero(y) / nonzero(x) if keep_zeros else detached(y) / detached(x)
     ratio.nan_to_num_(0.0, 0.0, 0.0)
     return redirect(x, y, lambda gradient: gradient * ratio)
+
+
+def rows_in_use(signal: Tensor) -> Tensor:
+    """The numbers of the rows that are not all zero."""
+    rows = signal.flatten(1)
+    return ((rows.amax(1) != 0) | (rows.amin(1) != 0)).nonzero()[:, 0]
