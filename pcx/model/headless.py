@@ -14,6 +14,7 @@ _EMBEDDING_KEYS |= {"embedding", "embeddings", "image_features", "x_norm_clstoke
 _LOGIT_KEYS = {"logit", "logits", "logits_per_image", "scores", "probabilities", "probs"}
 _HEAD_NAMES = ("fc", "classifier", "head", "heads")
 _USUAL_WIDTHS = {128, 192, 256, 384, 512, 640, 768, 1024, 1152, 1280, 1536, 2048, 4096}
+_ACTIVATIONS = (nn.ReLU, nn.Hardswish)
 _NARROWEST = 8  # fewer values may have unit length by chance
 
 
@@ -28,7 +29,7 @@ def is_headless(model: nn.Module, output_key: object, outputs: Tensor) -> bool |
         return True
     if output_key in _LOGIT_KEYS or _are_probabilities(outputs):
         return False
-    if _is_image_tower(model, width) or _has_lost_its_head(model):
+    if _is_image_tower(model, width) or _has_lost_its_head(model, width):
         return True
     if len(class_names_in(model) or ()) == width:
         return False
@@ -59,7 +60,7 @@ def _is_image_tower(model: nn.Module, width: int) -> bool:
     return isinstance(config, dict) and is_clip_tower(config) and width == config["num_classes"]
 
 
-def _has_lost_its_head(model: Any) -> bool:
+def _has_lost_its_head(model: Any, width: int) -> bool:
     """Only a library's own classes count: in the user's, any layer may classify."""
     if _library_of(model) == "timm" and hasattr(model, "get_classifier"):
         found = model.get_classifier()
@@ -68,15 +69,18 @@ def _has_lost_its_head(model: Any) -> bool:
         heads = [getattr(model, name) for name in _HEAD_NAMES if hasattr(model, name)]
     else:
         return False
-    return bool(heads) and all(isinstance(x, nn.Module) and _is_empty(x) for x in heads)
+    return bool(heads) and all(_is_empty(head, width) for head in heads)
 
 
-def _is_empty(head: nn.Module) -> bool:
-    """VGG and ConvNeXt keep other layers in their head, before the one that classifies."""
-    if isinstance(head, nn.Sequential) and len(head):
-        ends_in_logits = len(head) > 1 and isinstance(head[-2], nn.Linear | nn.Conv2d)
-        return _is_empty(head[-1]) and not ends_in_logits
-    return isinstance(head, nn.Identity | nn.Sequential)
+def _is_empty(head: object, width: int) -> bool:
+    """VGG keeps hidden layers in its head. Unlike logits, they end in an activation."""
+    if not isinstance(head, nn.Sequential):
+        return isinstance(head, nn.Identity)
+    if len(head) and not _is_empty(head[-1], width):
+        return False
+    layers = [layer for layer in head if not isinstance(layer, nn.Identity | nn.Dropout)]
+    has_weights = any(isinstance(layer, nn.Linear | nn.Conv2d) for layer in head.modules())
+    return not has_weights or (width in _USUAL_WIDTHS and isinstance(layers[-1], _ACTIVATIONS))
 
 
 def _declares_classes(model: nn.Module, width: int) -> bool:

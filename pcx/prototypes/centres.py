@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.linalg import eigh
 from scipy.optimize import minimize_scalar
 from scipy.sparse import csr_array
 from scipy.spatial.distance import squareform
@@ -86,10 +87,7 @@ def _of_classes(
 
 def _likeliest_scale(distances: np.ndarray, own: np.ndarray, limits: tuple[float, float]) -> float:
     """Allow for one error that was not seen, or separable classes would give certainty."""
-    rows = np.arange(len(own))
-    others = distances.copy()
-    others[rows, own] = np.inf
-    rival, doubt = others.argmin(1), 1 / (len(own) + 2)
+    rows, rival, doubt = np.arange(len(own)), _rivals(distances, own), 1 / (len(own) + 2)
 
     def loss(log_scale: float) -> float:
         logs = log_softmax(-np.exp(log_scale) * distances, axis=1)
@@ -108,15 +106,29 @@ def _of_clusters(
     if count != "auto" and groups.max() + 1 != count:
         raise DataError(f"The embeddings are too alike for {count} centres. Ask for fewer.")
     centres = _means(points, groups)
-    limits = _scale_limits(_squared_distances(points, centres))
-    # Only the spread towards other centres decides a sample's cluster. The mean over all
-    # directions is far smaller, and would make every sample certain.
-    towards = centres - centres.mean(0)
-    variance = np.mean(((points - centres[groups]) @ towards.T) ** 2) / np.mean(
-        np.sum(towards**2, axis=1)
-    )
+    distances = _squared_distances(points, centres)
+    limits = _scale_limits(distances)
+    variance = _variance_towards_rivals(points, groups, centres, distances)
     scale = float(np.clip(0.5 / max(variance, _SAME), *limits))
     return _linear(centres[np.argsort(-np.bincount(groups), kind="stable")], scale)
+
+
+def _variance_towards_rivals(
+    points: np.ndarray, groups: np.ndarray, centres: np.ndarray, distances: np.ndarray
+) -> float:
+    """Measure the spread along the line from each point's centre to its next nearest.
+
+    No other direction decides between the two. The mean variance of all directions is far
+    smaller, and would make every sample certain.
+    """
+    rivals = centres[_rivals(distances, groups)]
+    sizes = np.bincount(groups)[groups, None]
+    own = centres[groups] + (centres[groups] - points) / (sizes - 1).clip(1)  # without the point
+    return float(np.mean(np.sum((points - own) * _unit(rivals - own), axis=1) ** 2))
+
+
+def _rivals(distances: np.ndarray, own: np.ndarray) -> np.ndarray:
+    return np.where(np.arange(distances.shape[1]) == own[:, None], np.inf, distances).argmin(1)
 
 
 def _check_count(count: int | str, n_samples: int) -> None:
@@ -153,10 +165,11 @@ def _principal_components(points: np.ndarray) -> np.ndarray:
     centred = points - points.mean(0)
     if np.sum(centred**2, axis=1).max() < _SAME:
         raise DataError("All samples have the same embedding, so there are no centres to find.")
-    if centred.shape[1] <= len(centred):
-        return centred @ np.linalg.eigh(centred.T @ centred)[1][:, -_SEARCH_WIDTH:]
-    values, vectors = np.linalg.eigh(centred @ centred.T)
-    return vectors[:, -_SEARCH_WIDTH:] * np.sqrt(values[-_SEARCH_WIDTH:].clip(0))
+    is_tall = centred.shape[1] <= len(centred)
+    products = centred.T @ centred if is_tall else centred @ centred.T
+    largest = max(len(products) - _SEARCH_WIDTH, 0), len(products) - 1
+    values, vectors = eigh(products, subset_by_index=largest)
+    return centred @ vectors if is_tall else vectors * np.sqrt(values.clip(0))
 
 
 def _k_means(points: np.ndarray, centres: np.ndarray, smallest: int) -> np.ndarray:
