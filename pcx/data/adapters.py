@@ -1,7 +1,7 @@
 """The data of other libraries as tensors: pandas, Hugging Face rows and albumentations."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pcx.data import images
+from pcx.data.decoding import decode
 from pcx.data.seeding import borrowed_generators
 from pcx.errors import DataError
 
@@ -91,6 +92,11 @@ class ImageRows(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         return self.sample_of(self.rows[index])
 
+    def sized(self, index: int) -> tuple[Any, tuple[int, int]]:
+        """Give a sample, and the width and height of its upright image."""
+        row = self.rows[index]
+        return self.sample_of(row), upright_size(row)
+
     def sample_of(self, row: Any) -> Any:
         """Preprocess one row."""
         found = _images_in(row)
@@ -98,11 +104,45 @@ class ImageRows(torch.utils.data.Dataset[Any]):
             raise DataError(f"A row holds {len(found)} images. Keep one column, with one in each.")
         x = images.transformed(found[0], self.transform)
         if not isinstance(row, Mapping):
-            return (x, *row[1:2]) if isinstance(row, tuple | list) else x
+            return (x, *map(_as_label, row[1:2])) if isinstance(row, tuple | list) else x
         keys = [key for key in self._label_keys if key in row]
         if len(keys) > 1 and keys[0] not in _LABEL_KEYS:
             raise DataError(f"The columns {keys} all hold classes. Rename the right one 'label'.")
-        return (x, row[keys[0]]) if keys else x
+        return (x, _as_label(row[keys[0]])) if keys else x
+
+
+def _as_label(label: Any) -> Any:
+    return np.array(label) if isinstance(label, Image.Image) else label  # a mask
+
+
+def upright_size(row: Any) -> tuple[int, int]:
+    """Give the width and height of a row's PIL image, as it is preprocessed."""
+    return decode(_images_in(row)[0]).size
+
+
+class Preprocessed(list[Any]):
+    """PIL images as inputs, which remember how large they were."""
+
+    def __init__(
+        self, given: Sequence[Image.Image], transform: Callable[[Image.Image], Any]
+    ) -> None:
+        super().__init__(images.transformed(image, transform) for image in given)
+        self.preprocess, self._sizes = transform, [upright_size(image) for image in given]
+
+    def sized(self, index: int) -> tuple[Any, tuple[int, int]]:
+        return self[index], self._sizes[index]
+
+
+class Wrapper(torch.utils.data.Dataset[Any]):
+    """The inputs of another data set, with other labels."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def label_alone(self, index: int) -> Any:
+        raise NotImplementedError
 
 
 class _CalledByKeyword:

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
+from pcx.data.annotated.geometry import Frame, have_same_proportions
 from pcx.data.decoding import decode_file
 from pcx.data.images import find_images
 from pcx.data.layouts import cub_table, is_cub
@@ -48,25 +49,26 @@ class _Geometry:
         self.file = file
         self.preprocessing = preprocessing
         self.size = decode_file(file).size
-        resized, left, top = preprocessing.geometry(self.size)
-        self.scale = np.divide(resized, self.size)
-        self.corner = np.array([left, top])
-        self.y, self.x = np.indices(preprocessing.size) + 0.5
+        self.frame = Frame.of(self.size, preprocessing.crop)
+        self.shape = preprocessing.crop.shape(self.size)
+        self.y, self.x = np.indices(self.shape) + 0.5
+
+    def _in_input(self, points: list[Any]) -> np.ndarray:
+        return self.frame.to_shares(np.array(points)) * self.shape[::-1]
 
     def box(self, x: float, y: float, width: float, height: float) -> np.ndarray:
-        low, high = np.array([[x, y], [x + width, y + height]]) * self.scale - self.corner
+        low, high = self._in_input([[x, y], [x + width, y + height]])
         return (self.x >= low[0]) & (self.x < high[0]) & (self.y >= low[1]) & (self.y < high[1])
 
     def disc(self, x: float, y: float) -> np.ndarray:
-        centre = np.array([x, y]) * self.scale - self.corner
-        inside = ((centre >= 0) & (centre <= self.preprocessing.size[::-1])).all()
-        radius = KEYPOINT_RADIUS * min(self.preprocessing.size)
+        centre = self._in_input([x, y])
+        inside = ((centre >= 0) & (centre <= self.shape[::-1])).all()
+        radius = KEYPOINT_RADIUS * min(self.shape)
         return inside & (np.hypot(self.x - centre[0], self.y - centre[1]) <= radius)
 
     def mask(self, path: Path, is_trimap: bool = False) -> np.ndarray:
         mask = _read_mask(path, is_trimap)
-        distortion = mask.shape[1] / mask.shape[0] * self.size[1] / self.size[0]
-        if abs(np.log(distortion)) > 0.03:
+        if not have_same_proportions((mask.shape[1], mask.shape[0]), self.size):
             raise DataError(
                 f"{path} has the size {mask.shape[::-1]}, but {self.file} has {self.size}. A "
                 "mask must cover its whole, upright image."

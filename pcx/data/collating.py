@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from pcx.data.batches import Batch, in_native_order, split_batch
 from pcx.errors import DataError
@@ -26,6 +26,8 @@ class CollateBySize:
     collate: Callable[[list[Any]], Any]
 
     def __call__(self, samples: list[Any]) -> Collated:
+        if self.collate is default_collate:
+            samples = list(map(_with_array_label, samples))
         try:
             return [(len(samples), self.collate(samples))]
         except TypeError, RuntimeError, ValueError:
@@ -37,6 +39,18 @@ class CollateBySize:
                 f"The samples do not form a batch: {error}\n"
                 "Give the data set a transform that returns tensors."
             ) from error
+
+
+def _with_array_label(sample: Any) -> Any:
+    """Torch would collate a label that is a list of numbers column by column."""
+    if (
+        type(sample) not in (tuple, list)
+        or len(sample) != 2
+        or type(sample[1]) not in (tuple, list)
+    ):
+        return sample
+    are_numbers = all(isinstance(value, int | float | np.number) for value in sample[1])
+    return (sample[0], np.array(sample[1])) if are_numbers else sample
 
 
 def _shapes(sample: Any) -> Any:

@@ -45,6 +45,17 @@ def decode_file(path: str | Path) -> Image.Image | Raster:
         ) from error
 
 
+def size_and_orientation(path: str | Path) -> tuple[tuple[int, int], int]:
+    """Give an image file's upright width and height, and its EXIF orientation."""
+    orientation = 1
+    with suppress(*_BAD_FILE), Image.open(path) as image:  # `decode_file` names any fault
+        width, height = image.size
+        orientation = _orientation(image)
+        if image.format in ("JPEG", "MPO", "PNG", "WEBP"):  # others may turn as they are opened
+            return (height, width) if orientation in (5, 6, 7, 8) else (width, height), orientation
+    return decode_file(path).size, orientation
+
+
 def decode(image: Image.Image) -> Image.Image | Raster:
     """Turn an image upright. If Pillow has yet to load it, first rescue what it would lose."""
     raster = beyond_pillow(image)
@@ -80,12 +91,18 @@ def _orientation(image: Image.Image) -> Any:
 
 
 def _upright(raster: Raster, orientation: Any) -> Raster:
-    values = raster.values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else raster.values
+    return replace(raster, values=upright(raster.values, orientation))
+
+
+def upright(values: np.ndarray, orientation: Any) -> np.ndarray:
+    """Turn and mirror stored pixels as this EXIF orientation asks."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):
         values = values[:, ::-1]
     if orientation in (3, 4, 7, 8):
         values = values[::-1]
-    return replace(raster, values=values)
+    return values
 
 
 def beyond_pillow(image: Any) -> Raster | None:

@@ -91,10 +91,10 @@ def _is_image(file: Path) -> bool:
 
 
 def find_images(folder: Path) -> Iterator[Path]:
-    return filter(_is_image, _find_files(folder))
+    return filter(_is_image, find_files(folder))
 
 
-def _find_files(folder: Path) -> Iterator[Path]:
+def find_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
         # A link to this folder or to one above it would be followed for ever.
@@ -106,12 +106,12 @@ def _find_files(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
-class ImageFiles(Dataset[tuple[Any, int]]):
+class ImageFiles(Dataset[tuple[Any, Any]]):
     """Images with their labels. Has the attributes of torchvision's `ImageFolder`."""
 
     def __init__(
         self,
-        samples: list[tuple[str, int]],
+        samples: list[tuple[str, Any]],
         transform: Callable[[Image.Image], Any],
         classes: list[str] | None = None,
         root: str | None = None,
@@ -120,15 +120,18 @@ class ImageFiles(Dataset[tuple[Any, int]]):
         self.transform = transform
         self.classes = classes
         self.root = root
+        self.annotations: Any = None  # of a data set that was opened by the file that lists it
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self.samples[index]
         image = decode_file(path)
         if isinstance(image, Raster) and self._is_just_dark(image):
             image = replace(image, known_range=FULL_16_BITS)
+        if isinstance(label, list):  # a loader would collate a list column by column
+            label = np.array(label, np.float32)
         return _transformed(image, self.transform, path), label
 
     def _is_just_dark(self, raster: Raster) -> bool:
@@ -159,7 +162,7 @@ def image_files(paths: Iterable[str | Path], transform: Callable[[Image.Image], 
 
 
 def _images_below(folder: Path) -> list[Path]:
-    files = list(_find_files(folder))
+    files = list(find_files(folder))
     images = [file for file in files if _is_image(file)]
     skipped = [file.relative_to(folder) for file in files if not _is_image(file)]
     if not images:

@@ -42,11 +42,19 @@ def as_array(labels: Any) -> np.ndarray:
 def label_tensor(batch: Batch, device: torch.device) -> Tensor | None:
     """The batch's labels as they are, for a task to read. Images in no class folder have none."""
     try:
-        labels = torch.as_tensor(in_native_order(batch.labels))
+        given = batch.labels
+        if not isinstance(given, Tensor | list | tuple):  # such as a table, or an array of objects
+            given = as_array(given)
+        labels = torch.as_tensor(in_native_order(given))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"A task takes labels that form a tensor, but a batch has {batch.labels!r:.80}."
         ) from error
+    if labels.shape[:1] != batch.indices.shape:
+        raise DataError(
+            f"A batch has {len(batch.indices)} samples, but labels of shape {list(labels.shape)}. "
+            "Give each sample's label as one array or tensor."
+        )
     if labels.ndim == 1 and not labels.is_floating_point() and (labels == NO_LABEL).all():
         return None
     return labels.to(device)
@@ -69,10 +77,11 @@ def given_labels(batch: Batch) -> np.ndarray:
     if labels.shape[1] == 1 and usable.all():
         return labels[:, 0].astype(np.int64 if is_numeric else str)
     row = usable.argmin()
+    regression = ' For real numbers, pass task="regression".' if is_numeric else ""
     raise DataError(
         f"Each sample needs one class number or name as its label, but sample "
         f"{batch.indices[row]} has {labels[row].tolist()!r:.80}. Convert the labels, or fit by "
-        "predicted class (unlabelled=True)."
+        f"predicted class (unlabelled=True).{regression}"
     )
 
 
@@ -82,8 +91,7 @@ def _hot_columns(labels: np.ndarray, indices: np.ndarray) -> np.ndarray:
         row = (counts != 1).argmax()
         raise DataError(
             f"The labels are multi-label: sample {indices[row]} has {counts[row]} classes, and the "
-            "default task explains one for each sample. Pass task= with a pcx.Task that lists "
-            "a target for each class that is present."
+            'default task explains one for each sample. Pass task="multilabel".'
         )
     return labels.argmax(1)
 

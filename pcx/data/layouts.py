@@ -27,6 +27,7 @@ class Split:
     root : str or Path
         A folder in CUB-200's or MNIST's layout, or one that holds `train` and `test` (or `val`)
         with class folders in them. A label list, or class folders alone, are training data.
+        YOLO's `data.yaml`, or its folder, names the images of both splits.
     name : {"train", "test"}
         The split to read.
     """

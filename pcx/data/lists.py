@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from pcx.data import vectors
 from pcx.data.images import SUFFIXES, ImageFiles, find_images
+from pcx.data.vectors import Row
 from pcx.errors import DataError
-
-Row = tuple[int, list[str]]  # a line's number, and its cells
 
 _FILE_HEADINGS = ("file", "file name", "filename", "path", "image", "image id", "id")
 _TEXT_HEADINGS = ("text", "sentence", "review", "content")
@@ -35,10 +35,24 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|\w+(/0)?[!?])")
 
 def read_table(path: Path) -> list[Row]:
     """Read the rows of a UTF-8 table that are not empty, and pad them to the same width."""
+    return _read_table(path)[0]
+
+
+def _separator(lines: list[str]) -> str:
+    """Choose the sign in most lines. If labels are joined by another, it follows the file."""
+
+    def evidence(sign: str) -> tuple[int, int]:
+        before = [line.partition(sign)[0].strip('" ') for line in lines if sign in line]
+        return len(before), sum(map(_is_image, before))
+
+    return max(";\t|,", key=evidence)
+
+
+def _read_table(path: Path) -> tuple[list[Row], str]:
     try:
         text = unicodedata.normalize("NFC", path.read_text("utf-8-sig"))
         lines = text.splitlines() or [""]
-        separator = max(";\t|,", key=lambda sign: sum(sign in line for line in lines[:1000]))
+        separator = _separator(lines[:1000])
         table = pd.read_csv(
             io.StringIO(text),
             sep=separator,
@@ -55,7 +69,7 @@ def read_table(path: Path) -> list[Row]:
         if any("\n" in cell and separator in cell for cell in cells):
             raise DataError(f"{path}, line {line}: a quotation mark takes in the next lines.")
     width = max((i + 1 for cells in rows for i, cell in enumerate(cells) if cell), default=0)
-    return [(line, cells[:width]) for line, cells in enumerate(rows, 1) if any(cells)]
+    return [(line, cells[:width]) for line, cells in enumerate(rows, 1) if any(cells)], separator
 
 
 def whole_number(cell: str) -> int | None:
@@ -84,38 +98,65 @@ def label_list(path: Path, transform: Callable[..., Any]) -> ImageFiles:
     """Open the images of a table with a column of files and one of labels.
 
     Labels are the model's outputs, or names, which are numbered in sorted order as folders are.
+    Several names in a cell, real numbers and several columns of numbers are floats.
     """
-    rows = read_table(path)
+    rows, separator = _read_table(path)
     if rows and len(rows[0][1]) == 1:  # "FILE LABEL", as in ImageNet's lists
         rows = [(line, [*cells[0].rsplit(maxsplit=1), ""][:2]) for line, cells in rows]
     images = _ImageFinder(path.parent)
     file_column = _file_column(path, rows, images)
     entries = (cells[file_column] for _, cells in rows)
     first = next(i for i, entry in enumerate(entries) if images.find(entry) or _is_image(entry))
-    label_column = _label_column(path, rows[:first], rows[first:], file_column)
+    columns = _label_columns(path, rows[:first], rows[first:], file_column)
 
     above = rows[first - 1][1] if first else []
     # Tables that were joined repeat their heading.
     rows = [(line, cells) for line, cells in rows[first:] if _headings(cells) != _headings(above)]
-    labels = {cells[label_column] for _, cells in rows}
-    if above and (above[label_column] in labels or _is_number(above[label_column])):
+    seen = {cells[columns[0]] for _, cells in rows}
+    is_sample = above and (above[columns[0]] in seen or _is_number(above[columns[0]]))
+    are_joined = len(columns) == 1 and vectors.are_joined(seen)
+    if is_sample and (len(columns) == 1 or _headings(above)[file_column] not in _FILE_HEADINGS):
         rows.insert(0, (rows[0][0] - 1, above))  # no heading, but a sample whose image is missing
 
-    listed: dict[Path, tuple[int, str]] = {}  # each image's line and label
+    listed: dict[Path, Row] = {}  # each image's line and labels
     for line, cells in rows:
-        entry, label = cells[file_column], cells[label_column]
+        entry, label = cells[file_column], [cells[column] for column in columns]
         found = images.find(entry)
-        if len(found) != 1 or not label or _SPREADSHEET_ERROR.fullmatch(label):
+        is_missing = not (all(label) or are_joined) or any(map(_SPREADSHEET_ERROR.fullmatch, label))
+        if len(found) != 1 or is_missing:
             problem = "has no label" if len(found) == 1 else f"matches {len(found)} images"
             raise DataError(f"{path}, line {line}: {entry!r} {problem}. Correct or remove it.")
         first_line, first_label = listed.setdefault(found[0], (line, label))
         if first_label != label:
             raise DataError(f"{path} gives {entry} two labels, on lines {first_line} and {line}.")
 
-    numbers, names = _numbered(path, list(listed.values()))
+    headings = [above[column] for column in columns] if above else []
+    numbers, names = _labels(path, list(listed.values()), headings, separator, are_joined)
     inside = all(file.is_relative_to(path.parent) for file in listed)
     samples = list(zip(map(str, listed), numbers, strict=True))
     return ImageFiles(samples, transform, names, str(path.parent) if inside else None)
+
+
+def _labels(
+    path: Path, rows: list[Row], headings: list[str], separator: str, are_joined: bool
+) -> tuple[list[Any], list[str] | None]:
+    """Read the cells that hold labels, and name the classes or outputs if possible."""
+    firsts = [(line, cells[0]) for line, cells in rows]
+    if are_joined:
+        parts = [(line, name) for line, cell in firsts for name in vectors.split_names(cell)]
+        _warn_of_near_twins(path, parts)
+        return vectors.multi_hot(path, [cell for _, cell in firsts])
+    are_real = sum(vectors.is_real(cell) for _, cell in firsts) > len(rows) / 2
+    is_single = len(rows[0][1]) == 1
+    if is_single and not (are_real and any(map(_is_no_class_number, dict(firsts).values()))):
+        return _numbered(path, firsts)
+    numbers = vectors.real_numbers(path, rows, separator)
+    names = headings if headings and all(headings) else None
+    return [row[0] for row in numbers] if is_single else numbers, names
+
+
+def _is_no_class_number(cell: str) -> bool:
+    return vectors.is_real(cell) and _label_number(cell) is None
 
 
 def text_list(path: Path) -> tuple[list[str], list[Any] | None]:
@@ -206,15 +247,47 @@ def _filled_columns(rows: list[Row]) -> list[int]:
     return [i for i in range(len(rows[0][1])) if any(cells[i] for _, cells in rows)]
 
 
-def _label_column(path: Path, above: list[Row], rows: list[Row], file_column: int) -> int:
+def _label_columns(path: Path, above: list[Row], rows: list[Row], file_column: int) -> list[int]:
     filled = [i for i in _filled_columns(rows) if i != file_column]
+    headings = _headings(above[-1][1]) if above else []
     for heading in _LABEL_HEADINGS:
         named = [i for i in filled if any(_headings(cells)[i] == heading for _, cells in above)]
         if len(filled) > 1 and len(named) == 1:
-            return named[0]
-    if len(filled) != 1:
-        raise DataError(f"{path} has {len(filled)} columns besides the files. Head one 'label'.")
-    return filled[0]
+            is_point = heading == "y" and "x" in headings and _has_real_numbers(rows, named)
+            return _number_columns(path, headings, rows, filled, file_column) if is_point else named
+    if len(filled) == 1:
+        return filled
+    return _number_columns(path, headings, rows, filled, file_column)
+
+
+def _has_real_numbers(rows: list[Row], columns: list[int]) -> bool:
+    return any(_is_no_class_number(cells[i]) for _, cells in rows for i in columns)
+
+
+def _number_columns(
+    path: Path, headings: list[str], rows: list[Row], filled: list[int], file_column: int
+) -> list[int]:
+    """Choose the columns that each stand for an output, where nothing else could be meant."""
+    rows = [(line, cells) for line, cells in rows if _headings(cells) != headings]
+
+    def mostly(test: Callable[[str], bool], column: int) -> bool:
+        return sum(test(cells[column]) or not cells[column] for _, cells in rows) > len(rows) / 2
+
+    is_headed = bool(headings and headings[file_column])
+    # A table's own row numbers come first, and have no heading.
+    columns = [i for i in filled if not is_headed or headings[i] or i > file_column]
+    numeric = [i for i in columns if mostly(vectors.is_value, i)]
+    if is_headed:
+        are_flags = len(numeric) > 1 and all(mostly(vectors.is_flag, i) for i in numeric)
+        is_clear = all(headings[i] for i in numeric) and (are_flags or numeric == columns)
+    else:
+        is_clear = numeric == columns and all(_has_real_numbers(rows, [i]) for i in numeric)
+    if not (numeric and is_clear):
+        raise DataError(
+            f"{path} has {len(filled)} columns besides the files. Head one 'label', or keep only "
+            "a column of numbers for each output, and give each a heading."
+        )
+    return numeric
 
 
 def _numbered(path: Path, labels: list[tuple[int, str]]) -> tuple[list[int], list[str] | None]:
@@ -257,6 +330,16 @@ def _warn_of_near_twins(path: Path, labels: list[tuple[int, str]]) -> None:
 
 def read_class_names(path: Path) -> list[str]:
     """Read class names, which stand one on a line in the labels' order, or beside their numbers."""
+    numbered = read_numbered_names(path)
+    numbers = [number for number, _ in numbered]
+    start = min(numbers[0], 1)
+    if numbers != list(range(start, start + len(numbers))):
+        raise DataError(f"The classes of {path} must be numbered from 0 or 1, each number once.")
+    return [name for _, name in numbered]
+
+
+def read_numbered_names(path: Path) -> list[tuple[int, str]]:
+    """Read class names with the numbers beside them, in order. Without any, they count from 0."""
     headings, rows = _split_off_headings(read_table(path))
     if not rows:
         raise DataError(f"{path} holds no class names. Put one on each line.")
@@ -266,6 +349,7 @@ def read_class_names(path: Path) -> list[str]:
     counts = {i: sum(whole_number(cells[i]) is not None for _, cells in rows) for i in filled}
     numeric = [i for i in filled if counts[i] > len(rows) / 2]
     texts = [i for i in filled if i not in numeric] or filled
+    numbered = list(enumerate(rows))
     if len(filled) > 1 and numeric:
         headed = _headed(headings, numeric, _NUMBER_HEADINGS)
         if len(numeric) > 1 and not headed:
@@ -278,12 +362,12 @@ def read_class_names(path: Path) -> list[str]:
             has_name = any(cells[i] for i in texts)
             if has_name and whole_number(cells[column]) is None and _headings(cells) != headings:
                 raise DataError(f"{path}, line {line}: {cells[column]!r} is not a class number.")
-        rows = _in_numbered_order(path, rows, column)
+        numbered = _in_numbered_order(rows, column)
     # A name may hold commas, so all text belongs to it unless headings tell the columns apart.
     named = _headed(headings, texts, _NAME_HEADINGS)
     has_several_headings = sum(map(bool, headings)) > 1
     columns = named[:1] if named and has_several_headings else texts
-    return [", ".join(cells[i] for i in columns if cells[i]) for _, cells in rows]
+    return [(n, ", ".join(cells[i] for i in columns if cells[i])) for n, (_, cells) in numbered]
 
 
 def _split_off_numbers(path: Path, rows: list[Row]) -> list[Row] | None:
@@ -330,15 +414,10 @@ def _headed(headings: list[str], columns: list[int], words: tuple[str, ...]) -> 
     return [i for word in words for i in columns if headings[i : i + 1] == [word]]
 
 
-def _in_numbered_order(path: Path, rows: list[Row], column: int) -> list[Row]:
+def _in_numbered_order(rows: list[Row], column: int) -> list[tuple[int, Row]]:
     numbered = []
     for line, cells in rows:
         number = whole_number(cells[column])
         if number is not None:
             numbered.append((number, (line, cells)))
-    numbered.sort()
-    numbers = [number for number, _ in numbered]
-    start = min(numbers[0], 1)
-    if numbers != list(range(start, start + len(numbers))):
-        raise DataError(f"The classes of {path} must be numbered from 0 or 1, each number once.")
-    return [row for _, row in numbered]
+    return sorted(numbered)

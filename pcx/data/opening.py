@@ -13,7 +13,17 @@ from torch import Tensor, nn
 from torch.utils import data as torchdata
 
 from pcx.data import images
-from pcx.data.adapters import ImageRows, holds_image, image_transform, split_frame
+from pcx.data.adapters import (
+    ImageRows,
+    Preprocessed,
+    Wrapper,
+    holds_image,
+    image_transform,
+    split_frame,
+    upright_size,
+)
+from pcx.data.annotated import pairs, with_annotations
+from pcx.data.annotated.published import open_published
 from pcx.data.batches import Inputs, main_input, map_tensors, split_batch
 from pcx.data.collating import CollateBySize
 from pcx.data.labels import as_array
@@ -58,10 +68,12 @@ def open_source(
         return _open_images(data, image_transform(transform))
     if isinstance(data, Mapping) and holds_image(data):
         data = [data]
+    if pairs.is_zipped(data):
+        data = list(zip(*data, strict=True))
     if isinstance(data, torchdata.DataLoader):
         streams = isinstance(data.dataset, torchdata.IterableDataset) or data.batch_sampler is None
         streams |= type(data).__iter__ is not torchdata.DataLoader.__iter__  # it may change batches
-        return Stream(data) if streams else _open_loader(data, transform)
+        return _open_batches(data, transform) if streams else _open_loader(data, transform)
     if isinstance(data, torchdata.IterableDataset):
         return _open_iterable(data, transform, are_batches=False)
     if type(data) is torchdata.TensorDataset:
@@ -95,32 +107,53 @@ def _open_frame(frame: pd.DataFrame, labels: Any = None) -> Source:
 
 def _open_loader(loader: torchdata.DataLoader[Any], transform: Transform | None) -> Source:
     source = Indexed(loader.dataset, drawable_indices(loader), loader)
+    if pairs.needs_default_collate(source):
+        source = source.collated_by(torchdata.default_collate)
     # A collate function of the user's may do the preprocessing.
-    is_default = loader.collate_fn is torchdata.default_collate
+    is_default = source.collate_fn is torchdata.default_collate
     return _with_tensors(source, transform) if is_default else source
 
 
 def _with_tensors(source: Indexed, transform: Transform | None) -> Source:
-    """Preprocess the samples if they hold PIL images."""
-    if not holds_image(source.first_sample()):
-        return source
-    rows = ImageRows(source.dataset, image_transform(transform))
-    return Indexed(rows, source.indices, source.loader)
+    """Preprocess the samples if they hold PIL images, and read any boxes that they have."""
+    first = source.first_sample()
+    if holds_image(first):
+        rows = ImageRows(source.dataset, image_transform(transform))
+        source = Indexed(rows, source.indices, source.loader)
+    return with_annotations(source, "boxes") if pairs.has_boxes(first) else source
 
 
 def _open_iterable(data: Iterable[Any], transform: Transform | None, are_batches: bool) -> Source:
     """Items that hold PIL images are always single samples."""
     if isinstance(data, list | tuple):
-        return Stream(data)
+        return _open_batches(data, transform)
     items = iter(data)
     first = list(islice(items, 1))
     items = chain(first, items)
     if not (first and holds_image(first[0])):
-        return Stream(items if are_batches else _in_batches(items))
+        return _open_batches(items, transform) if are_batches else Stream(_in_batches(items))
     rows = ImageRows(data, image_transform(transform))
-    source = Stream(_in_batches(map(rows.sample_of, items)))
+    sizes: list[tuple[int, int]] = []
+
+    def measured(row: Any) -> Any:
+        sample = rows.sample_of(row)
+        sizes.append(upright_size(row))
+        return sample
+
+    source = Stream(_in_batches(map(measured, items)), sizes)
     source.transform, source.class_names = rows.transform, rows.classes
     return source
+
+
+def _open_batches(data: Iterable[Any], transform: Transform | None) -> Source:
+    """Batches that merely list their images and annotations are taken apart."""
+    items = iter(data)
+    first = list(islice(items, 1))
+    items = chain(first, items)
+    if first and pairs.is_zipped(first[0]):
+        samples = chain.from_iterable(zip(*batch, strict=True) for batch in items)
+        return _open_iterable(samples, transform, are_batches=False)
+    return Stream(data if isinstance(data, list | tuple) else items)
 
 
 def _in_batches(samples: Iterator[Any]) -> Iterator[Any]:
@@ -144,17 +177,15 @@ def with_labels(source: Source, labels: Any) -> Source:
         return in_memory
     relabelled = copy.copy(source)
     relabelled.dataset, relabelled.class_names = _Relabelled(source.dataset, labels), None
+    relabelled.annotation_kind = None
     if source.files is not None:
         relabelled.samples = list(zip(source.files, labels.tolist(), strict=True))
     return relabelled
 
 
-class _Relabelled(torchdata.Dataset[tuple[Inputs, Any]]):
+class _Relabelled(Wrapper):
     def __init__(self, dataset: Any, labels: np.ndarray) -> None:
         self.dataset, self.labels = dataset, labels
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Inputs, Any]:
         return split_batch(self.dataset[index])[0], self.labels[index]
@@ -182,6 +213,10 @@ def _open_images(data: Any, transform: Transform) -> Source:
         path = data[0]
     if isinstance(path, str | Path) and is_label_list(Path(path)):
         return Indexed(label_list(Path(path), transform))
+    if isinstance(path, str | Path):
+        name = data.name if isinstance(data, Split) else "train"
+        if published := open_published(Path(path), name, transform):
+            return Indexed(published)
     if isinstance(data, Split):  # plain class folders are whichever split is asked for
         split = open_split(data.root, data.name, transform)
         return Indexed(split or images.image_folder(data.root, transform))
@@ -189,7 +224,7 @@ def _open_images(data: Any, transform: Transform) -> Source:
         return Indexed(images.image_folder(data, transform))
     items = data if isinstance(data, list | tuple) else [data]
     if _all_of(items, Image.Image):
-        return Indexed([images.transformed(image, transform) for image in items])
+        return Indexed(Preprocessed(items, transform))
     return Indexed(images.image_files(items, transform))
 
 
@@ -216,6 +251,8 @@ def _holds_batches(data: Any) -> bool:
     """Whether a list holds batches, told from samples by their labels."""
     if not (isinstance(data, list | tuple) and data) or holds_image(data[0]):
         return False
+    if pairs.is_zipped(data[0]):
+        return True
     inputs, labels = split_batch(data[0])
     return _ndim(labels) > 0 and len(labels) == len(main_input(inputs))
 

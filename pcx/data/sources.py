@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils import data as torchdata
 
 from pcx.data import images
-from pcx.data.adapters import feature_names
+from pcx.data.adapters import Wrapper, feature_names
 from pcx.data.batches import Batch, Inputs, main_input, split_batch, take
 from pcx.data.checksums import batch_checksums, content_checksums, digest
 from pcx.data.collating import (
@@ -32,7 +33,7 @@ from pcx.data.preprocessing import (
     require_normalisation,
 )
 from pcx.data.randomness import Probe
-from pcx.data.seeding import Seeded, borrowed_generators
+from pcx.data.seeding import Seeded, borrowed_generators, seed_generators
 from pcx.errors import DataError, MismatchError
 
 _UNNORMALISED = [0.0], [1.0]
@@ -119,7 +120,7 @@ class Source:
 class Indexed(Source):
     """A data set whose samples can be read by index."""
 
-    samples: list[tuple[str, int]] | None = None  # each one's file and label, where known
+    samples: list[tuple[str, Any]] | None = None  # each one's file and label, where known
 
     def __init__(
         self,
@@ -142,6 +143,7 @@ class Indexed(Source):
             positions = as_array(inner.indices)[positions]
             inner = inner.dataset
         self.transform = getattr(inner, "transform", None)
+        self.annotation_kind = getattr(inner, "annotation_kind", None)
         names = getattr(inner, "wnids", getattr(inner, "classes", feature_names(inner)))
         if names is not None and getattr(inner, "target_transform", None) is None:
             self.class_names = [str(name) for name in names]
@@ -151,6 +153,27 @@ class Indexed(Source):
             self.samples = [inner.samples[i] for i in positions]
             self.files = [str(file) for file, _ in self.samples]
             self.root = inner.root and str(Path(inner.root).absolute())
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any]:
+        return self._collate.collate
+
+    def collated_by(self, collate: Callable[[list[Any]], Any]) -> "Indexed":
+        """Give the same samples, put into batches by another function."""
+        other = copy.copy(self)
+        other._collate = CollateBySize(collate)
+        if self.loader is not None:
+            other.loader = copy.copy(self.loader)
+            other.loader.collate_fn = collate
+        vars(other).pop("_first", None)
+        return other
+
+    @contextmanager
+    def seeded(self, index: int) -> Iterator[None]:
+        """Give any random steps the draws that they have when `load` reads this sample."""
+        with borrowed_generators():
+            seed_generators(index)
+            yield
 
     def restricted(self, indices: np.ndarray) -> "Indexed":
         other = copy.copy(self)
@@ -213,8 +236,8 @@ class Indexed(Source):
         return np.stack([label for label in found if label.shape == found[0].shape])
 
     def _label(self, index: int) -> np.ndarray | None:
-        if hasattr(self.dataset, "label_alone"):
-            with borrowed_generators():
+        if isinstance(self.dataset, Wrapper):
+            with self.seeded(index):
                 label = self.dataset.label_alone(index)
             return None if label is None else as_array(label)
         labels = _label_rows(self.load([index]))
@@ -297,6 +320,8 @@ class Indexed(Source):
     def _reading(self, dataset: Any) -> "Indexed":
         other = Indexed(dataset, self.indices, self.loader)
         other.is_random = False
+        if isinstance(dataset, Wrapper):  # it hides the files
+            other.samples, other.files, other.root = self.samples, self.files, self.root
         return other
 
     @cached_property
@@ -444,8 +469,12 @@ class InMemory(Indexed):
 class Stream(Source):
     """Batches that can only be read in order. A row's index is its place in the stream."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[Any], sizes: list[Any] | None = None) -> None:
+        # The width and height of each sample so far. Whoever preprocesses images lists their own.
+        self.sizes = [] if sizes is None else sizes
         self._batches = self._numbered(items)
+        if sizes is None:
+            self._batches = self._measured(self._batches, self.sizes)
         self._first = next(self._batches, None)
         if self._first is None:
             raise DataError(_EMPTY)
@@ -464,6 +493,16 @@ class Stream(Source):
             yield from map(
                 given_labels, self._numbered(self._held) if self._held else [self._first]
             )
+
+    @staticmethod
+    def _measured(batches: Iterator[Batch], sizes: list[Any]) -> Iterator[Batch]:
+        for batch in batches:
+            sizes += [tuple(main_input(batch.inputs).shape[:-3:-1])] * len(batch.indices)
+            yield batch
+
+    def first_batch(self) -> Batch:
+        assert self._first is not None
+        return self._first
 
     @staticmethod
     def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
