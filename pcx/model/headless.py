@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pcx.model.loading import class_names_in
+from pcx.model.sentences import SentenceEncoder
 from pcx.model.timm_models import is_clip_tower
 from pcx.model.towers import ImageTower
 
@@ -29,7 +30,7 @@ def is_headless(model: nn.Module, output_key: object, outputs: Tensor) -> bool |
         return True
     if output_key in _LOGIT_KEYS or _are_probabilities(outputs):
         return False
-    if _is_image_tower(model, width) or _has_lost_its_head(model, width):
+    if _is_encoder(model, width) or _has_lost_its_head(model, width):
         return True
     if len(class_names_in(model) or ()) == width:
         return False
@@ -53,8 +54,8 @@ def _library_of(model: nn.Module) -> str:
     return type(model).__module__.partition(".")[0]
 
 
-def _is_image_tower(model: nn.Module, width: int) -> bool:
-    if isinstance(model, ImageTower) or _library_of(model) == "open_clip":
+def _is_encoder(model: nn.Module, width: int) -> bool:
+    if isinstance(model, ImageTower | SentenceEncoder) or _library_of(model) == "open_clip":
         return True
     config = getattr(model, "pretrained_cfg", None)
     return isinstance(config, dict) and is_clip_tower(config) and width == config["num_classes"]
@@ -63,7 +64,12 @@ def _is_image_tower(model: nn.Module, width: int) -> bool:
 def _has_lost_its_head(model: Any, width: int) -> bool:
     """Only a library's own classes count: in the user's, any layer may classify."""
     if _library_of(model) == "timm" and hasattr(model, "get_classifier"):
-        found = model.get_classifier()
+        if getattr(model, "num_classes", None) == 0 and width == model.num_features:
+            return True  # the width shows that no head was added later
+        try:
+            found = model.get_classifier()
+        except AttributeError:  # the module around the classifier was replaced
+            found = getattr(model, "head", None)
         heads = list(found) if isinstance(found, tuple) else [found]  # DeiT has two
     elif _library_of(model) == "torchvision":
         heads = [getattr(model, name) for name in _HEAD_NAMES if hasattr(model, name)]

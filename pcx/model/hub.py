@@ -38,4 +38,4 @@ def open_clip_config(name: str) -> dict[str, Any] | None:
 
 def first_line(error: Exception) -> str:
     """Give the cause of a library's error, without its advice."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return (str(error).strip() or type(error).__name__).splitlines()[0].split(" Check out")[0]

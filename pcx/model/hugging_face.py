@@ -11,11 +11,13 @@ from pcx.model.checkpoints import Checkpoint
 from pcx.model.heads import classifier_for, other_head_size
 from pcx.model.hub import safe_hub_options
 from pcx.model.processors import from_image_processor
+from pcx.model.sentences import SentenceEncoder, mean_pooling_of
 from pcx.model.towers import TWO_TOWERS, ImageTower
 
 # How the names of transformers' classes end, and those of the `AutoModel...` that load them.
 DENSE_HEADS = ("ForObjectDetection", "ForSemanticSegmentation")
 _BACKBONES = ("Model", "Backbone", "ForPreTraining", "ForMaskedImageModeling")
+_POOLER = {"pooler.dense.weight", "pooler.dense.bias"}
 _UNUSED_IN_INFERENCE = ("num_batches_tracked", "mask_token")
 
 
@@ -79,10 +81,24 @@ def _head_of(name: str, config: Any, checkpoint: Checkpoint | None) -> str:
 def _for_text(name: str, config: Any, checkpoint: Checkpoint | None) -> nn.Module:
     import transformers
 
-    if not checkpoint and not any("Classification" in x for x in config.architectures or ()):
-        raise ModelError(f"{name} has no trained classifier. Pass its fine-tuned weights.")
-    model: Any = _classifier(name, "ForSequenceClassification", checkpoint)
+    model: Any
+    longest = None
+    if checkpoint or any("Classification" in x for x in config.architectures or ()):
+        model = _classifier(name, "ForSequenceClassification", checkpoint)
+    elif pooling := mean_pooling_of(name):
+        is_normalised, longest = pooling
+        text_model, missing = _load(name, "")
+        _require_trained(name, missing - _POOLER)
+        if hasattr(text_model, "pooler"):
+            text_model.pooler = None  # nothing reads it
+        model = SentenceEncoder(text_model, is_normalised)
+    else:
+        raise ModelError(
+            f"{name} has no trained classifier, and is no sentence encoder with mean pooling. "
+            "Pass its fine-tuned weights, or build it in FILE.py:FUNCTION."
+        )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer.model_max_length = longest or tokenizer.model_max_length
     model.preprocessing = Tokenizer(tokenizer)
     return model
 
@@ -105,20 +121,20 @@ def _detector_or_segmenter(name: str, head: str, checkpoint: Checkpoint | None) 
 
 def _backbone(name: str, checkpoint: Checkpoint | None) -> nn.Module:
     model, missing = _load(name, "")
-    pooler = {"pooler.dense.weight", "pooler.dense.bias"}
     if checkpoint is None:
-        _require_trained(name, missing - pooler)
-        has_pooler = not pooler & missing
+        _require_trained(name, missing - _POOLER)
+        has_pooler = not _POOLER & missing
     else:
         has_pooler = any(key.endswith("pooler.dense.weight") for key in checkpoint.largest)
     if not has_pooler and hasattr(getattr(model, "pooler", None), "dense"):
         # ViT would pass its class token through a random layer.
         model.pooler.dense = model.pooler.activation = nn.Identity()
     if model.config.model_type in TWO_TOWERS:
-        model = ImageTower(model)
+        tower: Any = ImageTower(model)
         if checkpoint is None:  # tuned weights need not match the hub's text tower
-            model.text_tower = ("transformers", name)
-    elif hasattr(model.config, "text_config"):
+            tower.text_tower = ("transformers", name)
+        return tower
+    if hasattr(model.config, "text_config"):
         raise ModelError(
             f"{name} is a {model.config.model_type} model. Of those with two towers, pcx loads "
             "CLIP and SigLIP. Build a module that embeds images in FILE.py:FUNCTION."

@@ -28,8 +28,8 @@ def load_model(
 ) -> nn.Module:
     """Load a model by name, together with its preprocessing.
 
-    It may be a classifier, a detector, a segmenter, or a backbone without a head. Of a CLIP or
-    SigLIP, this gives the tower that embeds images.
+    It may be a classifier, a detector, a segmenter, a backbone without a head, or a sentence
+    encoder. Of a CLIP or SigLIP, this gives the tower that embeds images.
 
     Parameters
     ----------
@@ -97,7 +97,7 @@ def _from_hub(name: str, checkpoint: Checkpoint | None, download: bool) -> nn.Mo
             model = from_hugging_face(name, checkpoint)
     except ModelError:
         raise
-    except (OSError, RuntimeError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise ModelError(
             f"Cannot load {name}: {first_line(error)} Check the name and the network, or pass a "
             f"weights file. {_FORMS}"

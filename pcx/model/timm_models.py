@@ -57,7 +57,8 @@ def _clip_tower(config: dict[str, Any], download: bool, from_file: bool) -> nn.M
     whole = open_clip_config(repository) if download and repository else None
     has_text = whole and whole["embed_dim"] == config["num_classes"] and has_plain_text(whole)
     # The file that also holds the text tower: one download, and both surely belong together.
-    source = {"hf_hub_filename": "open_clip_pytorch_model.bin"} if has_text else None
+    reads_whole = has_text and name.startswith("vit_")
+    source = {"hf_hub_filename": "open_clip_pytorch_model.bin"} if reads_whole else None
     model = timm.create_model(name, pretrained=download, pretrained_cfg_overlay=source)
     # CLIP sees the whole shorter side, where timm's settings crop a tenth.
     model.preprocessing = from_timm_config(config | {"crop_pct": 1.0})

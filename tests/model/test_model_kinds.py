@@ -1,5 +1,8 @@
 """Detectors, segmenters, backbones and CLIP load by name, as their libraries would run them."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import open_clip
 import pytest
@@ -126,6 +129,22 @@ def test_no_layer_is_left_random():
         model.config.save_pretrained("me/net")
         with pytest.raises(ModelError, match=message):
             pcx.load_model("me/net")
+
+
+def test_a_sentence_encoder_averages_its_tokens(monkeypatch):
+    model, tokenizer = published(hf.BertModel(hf.BertConfig(**TOWER))), word_pieces()
+    monkeypatch.setattr(hf.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer)
+    steps = [{"type": f"models.{kind}", "path": kind} for kind in ("Transformer", "Pooling")]
+    Path("me/net/modules.json").write_text(json.dumps(steps))
+    Path("me/net/Pooling").mkdir()
+    Path("me/net/Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    with pytest.raises(ModelError, match="mean pooling"):
+        pcx.load_model("me/net")
+    Path("me/net/Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    found = pcx.load_model("me/net")
+    alone = model(**tokenizer(["the film"], return_tensors="pt")).last_hidden_state.mean(1)
+    padded = found(**found.preprocessing(["the film", "what a dull plot"]))
+    torch.testing.assert_close(padded[:1], alone)
 
 
 def assert_zero_shot(found, pixels, logits):

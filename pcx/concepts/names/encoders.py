@@ -143,7 +143,7 @@ def load_encoder(name: str, device: Any) -> Encoder:
         return _OpenClip(name, device)
     except ModelError:
         raise
-    except (OSError, RuntimeError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         cause = first_line(error)
         raise ModelError(f"Cannot load the encoder {name}: {cause} {_SUPPORTED}") from error
 
