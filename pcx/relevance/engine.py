@@ -17,6 +17,7 @@ from pcx.relevance.arrangements import Arrangement, Reordered
 from pcx.relevance.bases import relevance_of
 from pcx.relevance.centres import Centres
 from pcx.relevance.composites import ACTIVATION_SCORES
+from pcx.relevance.frozen_norms import call_batch_norm
 from pcx.relevance.independence import require_independent
 from pcx.relevance.keys import require_read, shared_keys
 from pcx.relevance.layers import Layer, Layers
@@ -68,6 +69,7 @@ class Engine:
         with torch.inference_mode(False):
             private = private_copy(model, device)
             remove_reparametrisations(private)
+            call_batch_norm(private)
         self.device = device_of(private)
         with own_torch_state(self.device), small_passes():
             self.network = Network(private, composite, output, head)

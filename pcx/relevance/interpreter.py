@@ -145,8 +145,8 @@ class Interpreter(PlainPass):
                 if self.skips_zeros and rule is None and is_tracked(call.input):
                     pullback = sparse_pullback(call)
                     if pullback is not None:
-                        inference = self.kernels.tuned(call.constant(0, "input"), None, True)
-                        return redirect(call.input, inference.run(), pullback)
+                        y = self.kernels.tuned(call.constant(0, "input"), None, True).run()
+                        return redirect(call.input, y, pullback)
                 call = self.kernels.tuned(call, self.dtype, not is_tracked(call.input))
         elif name == "batch_norm":
             made_by = (role_of(call.input) or Role()).made_by

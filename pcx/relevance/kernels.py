@@ -16,6 +16,8 @@ _ONEDNN = torch.ops.mkldnn  # private to torch, so `_packing_works` tries them f
 class Kernels:
     def __init__(self) -> None:
         self._weights: dict[Any, dict[Tensor, Tensor]] = defaultdict(dict)
+        # Packed weights suit one size of input. For others, oneDNN converts them slowly each time.
+        self.may_pack = True
 
     def __reduce__(self) -> Any:
         return Kernels, ()  # packed weights cannot be copied, and are soon made again
@@ -27,7 +29,7 @@ class Kernels:
         """Return the same call with prepared weights, which have `dtype` if that is given."""
         x = call.input
         weight = call.get(1, "weight")
-        settings = _packable(call) if inference and dtype is None else None
+        settings = _packable(call) if self.may_pack and inference and dtype is None else None
         if settings is not None:
             packed = self._weights["packed", len(x) == 1]
             if weight not in packed:

@@ -258,6 +258,7 @@ class Network:
             else:
                 trace.scores = class_scores(returned, mode.squashed, mode.layers_run)
         trace.logits = summary(self.kind, trace.scores)
+        self.kernels.may_pack = self.kind == "flat"  # other models get images of any size
         # Keeping every attention matrix costs memory, and only a final softmax is of use.
         self._may_squash_maps = self.kind == "maps" and trace.scores is not trace.returned
 

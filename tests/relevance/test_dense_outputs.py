@@ -6,6 +6,7 @@ from torchvision.models import detection, segmentation
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from pcx.errors import ModelError
@@ -375,3 +376,17 @@ def test_a_proposals_relevance_equals_gradient_times_activation(x):
         found.append(totals(engine, x))
     (relevance, score), (scaled, _) = found
     torch.testing.assert_close(relevance * score, scaled, rtol=1e-3, atol=1e-7)
+
+
+def test_frozen_batch_norm_is_folded_in_the_copy_alone(x):
+    model = GridDetector()
+    norm = FrozenBatchNorm2d(8, eps=0.1)
+    for buffer in norm.buffers():
+        buffer.uniform_(0.5, 1.5)
+    model.stem[0].insert(1, norm)
+    engine = Engine(model, x)
+    for size in (32, 24):
+        trace = engine.forward(x[:, :, :size], engine.layers.defaults())
+        torch.testing.assert_close(trace.scores, model(x[:, :, :size]).logits)
+    assert len(engine.network.folds._active) == 1
+    assert "forward" not in vars(norm)
