@@ -33,6 +33,8 @@ def as_array(labels: Any) -> np.ndarray:
         return (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy()
     if isinstance(labels, np.ndarray) and labels.dtype != object:
         return in_native_order(labels)
+    if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Mapping):
+        return np.fromiter(labels, object)  # annotations, whose tensors know their format
     items = np.array(as_python(labels), object)
     if all(isinstance(item, int | float | np.number | np.bool_) for item in items.flat):
         return np.array(items.tolist())

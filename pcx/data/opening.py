@@ -158,7 +158,7 @@ def _open_batches(data: Iterable[Any], transform: Transform | None) -> Source:
 
 def _in_batches(samples: Iterator[Any]) -> Iterator[Any]:
     collate = CollateBySize(torchdata.default_collate)
-    while some := list(islice(samples, _STREAMED_BATCH)):
+    while some := list(map(pairs.ready_to_collate, islice(samples, _STREAMED_BATCH))):
         yield from (batch for _, batch in collate(some))
 
 

@@ -98,14 +98,19 @@ def holds_boxes(target: Any) -> bool:
     return isinstance(target, Mapping) and ("boxes" in target or set(target) == {"image_id"})
 
 
+def as_corners(boxes: Any) -> Any:
+    """Give x1, y1, x2, y2 for torchvision's `BoundingBoxes`, which may have another format."""
+    if not hasattr(boxes, "canvas_size"):
+        return boxes
+    from torchvision.ops import box_convert  # slow to import
+
+    return box_convert(boxes.as_subclass(Tensor).float(), boxes.format.value.lower(), "xyxy")
+
+
 def _rows(target: Any) -> np.ndarray:
     if not holds_boxes(target):
         raise DataError(f"Its annotation is {target!r:.80}. {_FORM}")
-    boxes = target.get("boxes", [])
-    if hasattr(boxes, "canvas_size"):
-        from torchvision.transforms.v2.functional import convert_bounding_box_format
-
-        boxes = convert_bounding_box_format(boxes.float(), new_format="XYXY")
+    boxes = as_corners(target.get("boxes", []))
     try:
         corners = as_array(boxes).astype(float).reshape(len(boxes), 4)
         labels = as_array(target.get("labels", [])).astype(float).reshape(len(corners))

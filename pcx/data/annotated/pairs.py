@@ -7,8 +7,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from pcx.data.annotated.boxes import holds_boxes
+from pcx.data.annotated.boxes import as_corners, holds_boxes
 from pcx.data.annotated.masks import is_mask
+from pcx.data.labels import as_array
 from pcx.data.seeding import borrowed_generators
 from pcx.data.sources import Indexed
 
@@ -21,6 +22,16 @@ def _is_pair(item: Any) -> bool:
 
 def has_boxes(sample: Any) -> bool:
     return _is_pair(sample) and holds_boxes(sample[1])
+
+
+def ready_to_collate(sample: Any) -> Any:
+    """Collating would forget the format of boxes, and fail on some of what lies beside them."""
+    if not has_boxes(sample):
+        return sample
+    target = {"boxes": [], "labels": []} | dict(sample[1])
+    target["boxes"] = as_corners(target["boxes"])
+    keys = ("boxes", "labels", "iscrowd")
+    return sample[0], {key: as_array(target[key]) for key in keys if key in target}
 
 
 def is_zipped(batch: Any) -> bool:
