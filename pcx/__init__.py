@@ -29,12 +29,21 @@ if TYPE_CHECKING:
     from pcx.model.concept_model import ConceptModel
     from pcx.model.crp import CRP
     from pcx.model.loading import load_model
-    from pcx.model.tasks import Targets, Task
+    from pcx.model.tasks import (
+        Detection,
+        Embedding,
+        MultiLabel,
+        Regression,
+        Segmentation,
+        Targets,
+        Task,
+    )
     from pcx.prototypes.class_prototypes import ClassPrototypes
     from pcx.prototypes.mixture import PrototypeMixture
     from pcx.prototypes.scores.protocol import Score
     from pcx.relevance.bases import ConceptBasis, Directions
     from pcx.relevance.operations import register_rule
+    from pcx.relevance.outputs import Candidates
     from pcx.results import Prediction
     from pcx.run.drift import Drift
     from pcx.store.reader import RelevanceStore
@@ -44,25 +53,31 @@ __all__ = [
     "CRP",
     "PCX",
     "Audit",
+    "Candidates",
     "ClassPrototypes",
     "ConceptBasis",
     "ConceptModel",
     "CorrectionError",
     "DataError",
+    "Detection",
     "Directions",
     "Drift",
+    "Embedding",
     "Encoder",
     "Explanation",
     "MismatchError",
     "ModelError",
+    "MultiLabel",
     "NotFittedError",
     "PCXError",
     "Prediction",
     "Preprocessing",
     "PrototypeMixture",
+    "Regression",
     "RelevanceStore",
     "Rows",
     "Score",
+    "Segmentation",
     "Split",
     "StoreError",
     "Targets",
@@ -80,20 +95,26 @@ __all__ = [
 _MODULES = {
     "Audit": "audit.findings",
     "CRP": "model.crp",
+    "Candidates": "relevance.outputs",
     "ClassPrototypes": "prototypes.class_prototypes",
     "ConceptBasis": "relevance.bases",
     "ConceptModel": "model.concept_model",
+    "Detection": "model.tasks",
     "Directions": "relevance.bases",
     "Drift": "run.drift",
+    "Embedding": "model.tasks",
     "Encoder": "concepts.names.encoders",
     "Explanation": "concepts.explain",
+    "MultiLabel": "model.tasks",
     "PCX": "estimator",
     "Prediction": "results",
     "Preprocessing": "data.preprocessing",
     "PrototypeMixture": "prototypes.mixture",
+    "Regression": "model.tasks",
     "RelevanceStore": "store.reader",
     "Rows": "data.rows",
     "Score": "prototypes.scores.protocol",
+    "Segmentation": "model.tasks",
     "Split": "data.layouts",
     "Targets": "model.tasks",
     "Task": "model.tasks",

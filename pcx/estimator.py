@@ -21,10 +21,15 @@ from pcx.audit.findings import Audit
 from pcx.audit.samples import sample_table
 from pcx.concepts.explain import Explanation, explain
 from pcx.concepts.explorer import Explorer
-from pcx.concepts.inputs import one_input
+from pcx.concepts.inputs import subject_of
 from pcx.concepts.strategies import Strategies
-from pcx.data.classes import Classes, class_names_of, label_problem, require_matching_labels
-from pcx.data.opening import with_labels
+from pcx.data.classes import (
+    NO_CLASS,
+    Classes,
+    class_names_of,
+    label_problem,
+    require_matching_labels,
+)
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
 from pcx.errors import DataError, MismatchError, PCXError
@@ -33,12 +38,13 @@ from pcx.explore.content import Content
 from pcx.explore.report import write_report
 from pcx.explore.session import Session
 from pcx.extraction.filling import Extraction, Overwrite
-from pcx.extraction.update import classes_after_growth
+from pcx.extraction.update import classes_after_growth, has_other_folders
 from pcx.model.concept_model import ConceptModel
 from pcx.model.loading import is_hub_name
 from pcx.model.origin import REFIT
-from pcx.model.stored import held_out_rows, model_of_store, rows_of
+from pcx.model.stored import held_out_rows, model_of_store, rows_of, stored_task
 from pcx.model.tasks import Task
+from pcx.model.tasks.names import restored_task, settings_of
 from pcx.prototypes.class_prototypes import ClassPrototypes, NotFittedError
 from pcx.prototypes.matching import POWER
 from pcx.prototypes.scores.catalogue import is_default, score_of
@@ -90,12 +96,12 @@ _MIXTURE_SETTINGS = ("n_prototypes", "covariance_type", "reg_covar", "power", "r
 
 
 class PCX(BaseEstimator):
-    """Prototypes of a classifier's strategies, and a verdict on each new prediction.
+    """Prototypes of a model's strategies, and a verdict on each new prediction.
 
     Parameters
     ----------
     model : nn.Module, str, ConceptModel or fitted PCX
-        Any PyTorch classifier, or its name for `load_model`. It is never changed.
+        Any PyTorch model, or its name for `load_model`. It is never changed.
     layer : str or list of str, optional
         A name from `named_modules()`; by default the last feature map. The concepts of several
         layers form one vector.
@@ -126,6 +132,8 @@ class PCX(BaseEstimator):
     ----------
     layer_ : str or list of str
         The layer; a list if there are several. `layers_` is always a list.
+    task_ : str
+        The task's name, such as "detection".
     classes_ : ndarray of shape (classes,)
         The labels.
     class_names_ : list of str
@@ -215,8 +223,9 @@ class PCX(BaseEstimator):
         data : tensor, array, tuple, Dataset, DataLoader, path or RelevanceStore
             The training samples: inputs, `(inputs, labels)`, a folder of class folders, a label
             list, or their stored concept vectors.
-        y : array of shape (samples,), optional
-            The labels, if `data` has none. Without any, classes are the model's predictions.
+        y : array of shape (samples, ...), list or path, optional
+            The labels, if `data` has none: classes, rows of 0 and 1, numbers, boxes or masks, or
+            the path of annotations. Without any, classes are the model's predictions.
         groups : array of shape (samples,), optional
             What ties samples that are not independent, such as their patient or video. New samples
             are then expected to come from new groups. Near duplicates are found without it.
@@ -237,7 +246,7 @@ class PCX(BaseEstimator):
             else:
                 model = ConceptModel.of(self._given_model(), **self._model_settings())
                 source = model.open_training(data, labelled=not self.unlabelled and y is None)
-                source = source if y is None else with_labels(source, y)
+                source = source if y is None else model.with_labels(source, y)
                 self._fit_on_data(model, source, self.store, self.overwrite, None, groups, pool)
         return self
 
@@ -267,9 +276,12 @@ class PCX(BaseEstimator):
         source = earlier_model.open_training(data, labelled=False)
         earlier_model.engine(source.example())  # refuses a model that has changed
         model = ConceptModel.of(earlier_model)
-        if classes is None:
-            classes = classes_after_growth(self.classes, earlier_store, source)
-        model.classes, model.class_names, model.class_map = classes, None, None
+        if earlier_store.task_name in ("classification", "custom"):
+            if classes is None:
+                classes = classes_after_growth(self.classes, earlier_store, source)
+            model.classes, model.class_names, model.class_map = classes, None, None
+        elif classes is not None or has_other_folders(earlier_store, source):
+            raise DataError(f"A run for {earlier_store.task_name} keeps its classes. Fit anew.")
         path = side_file(Path(self.store)) if self.store else None
         with open_pool(self.backend, self.address) as pool:
             self._fit_on_data(model, source, path, "if different", earlier_store, groups, pool)
@@ -449,12 +461,14 @@ class PCX(BaseEstimator):
         """
         return self.concepts.factors.table(label).illustrated_by(self)
 
-    def factor_maps(self, x: Any, label: int | str | None = None) -> np.ndarray:
+    def factor_maps(
+        self, x: Any, label: int | str | None = None, *, target: int | None = None
+    ) -> np.ndarray:
         """Show where each factor counts in one input.
 
         Parameters
         ----------
-        x
+        x, target
             As for `explain`.
         label : int or str, optional
             The class. By default the prediction.
@@ -463,10 +477,8 @@ class PCX(BaseEstimator):
         -------
         ndarray of shape (factors, *positions of the input)
         """
-        explorer = self.concepts
-        inputs = one_input(explorer, x)
-        label = explorer.target(inputs).label if label is None else explorer.members(label).label
-        return explorer.factors.maps(inputs, label)
+        inputs, focus = subject_of(self.concepts, x, label, target)
+        return self.concepts.factors.maps(inputs, self.concepts.target(inputs, focus).focus)
 
     def prototypes(self, label: int | str) -> pd.DataFrame:
         """List the ways in which the model recognises a class.
@@ -521,7 +533,12 @@ class PCX(BaseEstimator):
         return Table(found).illustrated_by(self)
 
     def explain(
-        self, x: Any, label: int | str | None = None, prototype: int | None = None
+        self,
+        x: Any,
+        label: int | str | None = None,
+        prototype: int | None = None,
+        *,
+        target: int | None = None,
     ) -> Explanation:
         """Say what one prediction rests on, and how that differs from its nearest prototype.
 
@@ -531,24 +548,34 @@ class PCX(BaseEstimator):
             One input; a training sample by its index, file name or row in `sample_table`; or a
             row of a result, such as `result[3]`.
         label : int or str, optional
-            Compare with this class instead of the predicted one: why not that one?
+            Compare with this class instead of the predicted one: why not that one? Where an input
+            has several targets, this picks those of a class.
         prototype : int, optional
             Compare with this prototype instead of the nearest.
+        target : int, optional
+            Which of the input's labels, outputs, boxes or regions, counted from 0 in the order of
+            `predict`; with `label`, among those of that class. By default the first.
 
         Returns
         -------
         Explanation
         """
-        return explain(self.concepts, x, label, prototype, self.false_alarm_rate)
+        inputs, focus = subject_of(self.concepts, x, label, target)
+        return explain(self.concepts, inputs, focus, prototype, self.false_alarm_rate)
 
     def heatmaps(
-        self, x: Any, concepts: Sequence[Any], label: int | str | None = None
+        self,
+        x: Any,
+        concepts: Sequence[Any],
+        label: int | str | None = None,
+        *,
+        target: int | None = None,
     ) -> np.ndarray:
         """Show where concepts count in one input.
 
         Parameters
         ----------
-        x
+        x, target
             As for `explain`.
         concepts : list
             Each entry is a concept, a list of them, or a zennit-crp condition dictionary.
@@ -559,7 +586,8 @@ class PCX(BaseEstimator):
         -------
         ndarray of shape (entries, *positions of the input)
         """
-        return self.concepts.heatmaps(one_input(self.concepts, x), concepts, label)
+        inputs, focus = subject_of(self.concepts, x, label, target)
+        return self.concepts.heatmaps(inputs, concepts, focus)
 
     def audit(
         self,
@@ -914,6 +942,8 @@ class PCX(BaseEstimator):
         store, state = read_run(Path(path))
         model_name = state["settings"].pop("model_name")
         saved = restored_parameters(state["settings"], store)
+        if "task" not in saved and (task := stored_task(store)) is not None:
+            saved["task"] = restored_task(settings_of(task) or {}, {})
         run = cls(model, **{"layer": state["layer"], **saved, **options})
         score = run.score if "score" in saved or "score" in options else None
         fit = Fit.from_state(state, store, score)
@@ -944,9 +974,7 @@ class PCX(BaseEstimator):
     def _held_out_rows(self, data: Any, y: Any) -> tuple[Rows, str | None]:
         """The rows of held-out data, and why their labels cannot be used, if so."""
         model = self.concept_model_
-        if y is not None:
-            data = with_labels(model.open(data), y)
-        rows, problems = held_out_rows(model, data, keep_outputs=self.fit_.score is not None)
+        rows, problems = held_out_rows(model, data, self.fit_.score is not None, y)
         require_held_out(rows, self.store_.rows(self.layers_))
         labels = rows.table.labels[rows.positions]
         return rows, problems[0] if problems else label_problem(labels, rows.prediction)
@@ -1012,6 +1040,7 @@ class PCX(BaseEstimator):
         if isinstance(source, Indexed):  # a mistake should not cost a pass
             checked_groups(groups, source.indices, len(source.dataset))
         extraction = Extraction(model, source, target, not is_default(self.score), earlier)
+        source = extraction.source
         by_label(self.n_prototypes, extraction.extractor.classes)  # refuses unknown classes now
         store = extraction.fill(path, overwrite=overwrite, pool=pool)
         bound = model_of_store(extraction.model, store)
@@ -1043,8 +1072,9 @@ class PCX(BaseEstimator):
         self.store_, self.fit_ = store, fit
         self.layers_ = fit.layers
         self.layer_ = fit.layers[0] if len(fit.layers) == 1 else fit.layers
-        self.classes_ = store.classes.in_data_labels(np.arange(len(store.classes)))
-        self.class_names_ = store.classes.names
+        self.task_ = store.task_name
+        self.class_names_ = [name for name in store.classes.names if name != NO_CLASS]
+        self.classes_ = store.classes.in_data_labels(np.arange(len(self.class_names_)))
         self.mixtures_ = fit.prototypes.mixtures_
         name = model.model if isinstance(model.model, str) else None
         self.model_name_: str | None = getattr(model.model, "hub_name", name)

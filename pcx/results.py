@@ -12,6 +12,8 @@ import pandas as pd
 from pcx.support.illustrated import Illustrator
 from pcx.support.tables import PREDICTIONS, write_csv
 
+BOX_COLUMNS = ("x1", "y1", "x2", "y2")
+
 
 class InputOrigin:
     """The data that was predicted, for `explain`. A log of results must not keep it alive."""
@@ -44,9 +46,11 @@ class Prediction:
     index, file : ndarray of shape (rows,)
         The sample's data set index, and its image file or None.
     label, class_name : ndarray of shape (rows,)
-        The predicted class, in the data's labels.
+        The predicted class, in the data's labels. A multi-label model that predicts no label has
+        -1 and "". A regression has the range of its output.
     confidence : ndarray of shape (rows,)
-        The model's own probability for it: the softmax over the data's classes.
+        The model's own probability for it: the softmax over the data's classes. NaN for a
+        regression.
     p_error : ndarray of shape (rows,)
         The chance that it is wrong: by confusion, or because the input belongs to no class.
     outside_output : ndarray of shape (rows,)
@@ -69,6 +73,17 @@ class Prediction:
         The concept vectors.
     tests : ndarray of shape (rows, tests)
         The tests behind `outlier_score`, in standard deviations of ordinary samples.
+    target : ndarray of shape (rows,), or None
+        Where a sample has several rows, each one's place among them.
+    value : ndarray of shape (rows,), or None
+        For a regression, the predicted number.
+    box, input_box : ndarray of shape (rows, 4), or None
+        For detectors and segmenters: x1, y1, x2, y2 in the image's own pixels, and as shares of
+        the model's input.
+    mask : ndarray of shape (rows, 64, 64), or None
+        For segmenters: the region, on a coarse grid over the model's input.
+    without_target : ndarray of int
+        The samples in which the model finds nothing. They have no row, and so no verdict.
     test_names : tuple of str
     calibration : str
         What the p-values rest on: "held-out" or "cross-fitted".
@@ -93,12 +108,19 @@ class Prediction:
     tests: np.ndarray
     test_names: tuple[str, ...]
     calibration: str
+    target: np.ndarray | None = None
+    value: np.ndarray | None = None
+    box: np.ndarray | None = None
+    input_box: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    without_target: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     origin: InputOrigin = field(default_factory=InputOrigin)
     illustrator: Illustrator = field(default_factory=Illustrator)
 
     def _columns(self) -> dict[str, Any]:
-        shared = ("test_names", "calibration", "origin", "illustrator")
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in shared}
+        shared = ("test_names", "calibration", "without_target", "origin", "illustrator")
+        columns = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in shared}
+        return {name: x for name, x in columns.items() if x is not None or name == "file"}
 
     def __len__(self) -> int:
         return np.size(self.label)
@@ -107,10 +129,11 @@ class Prediction:
         return np.array(self.label, dtype)
 
     def __getitem__(self, rows: Any) -> Self:
-        return replace(self, **{name: values[rows] for name, values in self._columns().items()})
+        columns = {name: values[rows] for name, values in self._columns().items()}
+        return replace(self, **columns, without_target=self.without_target[:0])
 
     def to_frame(self) -> pd.DataFrame:
-        """Give everything but the concept vectors and the single tests as a table.
+        """Give everything but the concept vectors, the single tests and any masks as a table.
 
         Returns
         -------
@@ -119,8 +142,10 @@ class Prediction:
         columns = {
             name: np.atleast_1d(values)
             for name, values in self._columns().items()
-            if name not in ("relevance", "tests")
+            if name not in ("relevance", "tests", "box", "input_box", "mask")
         }
+        if self.box is not None:
+            columns |= dict(zip(BOX_COLUMNS, self.box.reshape(-1, 4).T, strict=True))
         frame = pd.DataFrame(columns).assign(calibration=self.calibration)
         return frame.drop(columns="file") if frame["file"].isna().all() else frame
 
@@ -149,13 +174,18 @@ class Prediction:
         )
         if outside := int(np.sum(self.outside_output >= 0)):
             line += f"; for {outside:,} the model's best output is none of the classes"
+        if empty := len(self.without_target):
+            line += f"; in {empty:,} sample(s) the model finds nothing to judge"
         if doubted:
             line += f"; {doubted:,} rest on prototypes marked spurious or mislabelled"
         return line
 
     def __repr__(self) -> str:
         shown = ["class_name", "confidence", "p_error", "prototype", "p_value", "is_outlier"]
-        return f"{self.headline()}\n{self.to_frame()[shown].round(3).to_string(max_rows=10)}"
+        if self.value is not None:
+            shown[1] = "value"
+        table = self.to_frame()[shown if self.target is None else ["index", *shown]].round(3)
+        return self.headline() + (f"\n{table.to_string(max_rows=10)}" if len(table) else "")
 
     def _repr_html_(self) -> str:
         table = self.to_frame().drop(columns="calibration").round(3)

@@ -26,6 +26,7 @@ def sample_table(
         {
             "index": store.indices,
             **({} if store.files is None else {"file": store.files}),
+            **({"target": store.numbers} if store.fingerprint.get("task") else {}),
             "label": store.labels,
             "class_name": names[store.targets],
             "predicted": names[store.predictions],

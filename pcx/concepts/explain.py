@@ -3,20 +3,24 @@
 import html
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
-from pcx.concepts.explorer import Explorer
+from pcx.concepts.explorer import Explorer, Target
 from pcx.concepts.factors.comparison import FactorComparison, compare
 from pcx.concepts.factors.wording import MACHINE_NAMES, leading, listed
-from pcx.concepts.inputs import one_input
 from pcx.data.batches import Inputs
+from pcx.data.classes import NO_CLASS
+from pcx.data.rows import Rows
 from pcx.data.tokens import Passage
 from pcx.errors import DataError
+from pcx.model.focus import Focus
 from pcx.model.loading import class_names_in
-from pcx.prototypes.matching import compress
+from pcx.model.tasks import Regression
+from pcx.prototypes.matching import NO_PROTOTYPE, compress
 from pcx.run.members import Members
 from pcx.run.verdict import judge
 
@@ -38,7 +42,7 @@ class Explanation:
     Attributes
     ----------
     label, class_name, prototype
-        What the input is compared with.
+        What the input is compared with. A class without prototypes has the prototype -1.
     predicted : str
         The name of the class that the model predicts.
     p_value, is_outlier, reason, outside_output
@@ -62,7 +66,9 @@ class Explanation:
     single_concept: float
     combination: float
     concepts: pd.DataFrame
-    _members: Members = field(kw_only=True)
+    _members: Members | None = field(kw_only=True)
+    _row: Rows = field(kw_only=True)
+    _focus: Focus = field(kw_only=True)
     _inputs: Inputs = field(kw_only=True)
     _explorer: Explorer = field(kw_only=True)
 
@@ -104,20 +110,24 @@ class Explanation:
     @cached_property
     def heatmaps(self) -> dict[int | None, np.ndarray]:
         """The heatmap of each concept shown, and under None that of the whole class."""
-        maps = self._explorer.heatmaps(self._inputs, [{}, *self.shown], self.label)
+        maps = self._explorer.heatmaps(self._inputs, [{}, *self.shown], self._focus)
         return dict(zip([None, *self.shown], maps, strict=True))
 
     @property
     def typical(self) -> np.ndarray:
         """The data set indices of the prototype's most typical training samples."""
-        return self._explorer.store.indices[self._members.typical(self.prototype, 6)]
+        return self._explorer.store.indices[self._typical_rows(6)]
+
+    def _typical_rows(self, count: int) -> np.ndarray:
+        members = self._members
+        return np.zeros(0, int) if members is None else members.typical(self.prototype, count)
 
     @cached_property
     def _comparison(self) -> FactorComparison | None:
         factors = self._explorer.factors
-        if not factors.are_at_hand(self.label):
+        if self._members is None or not factors.are_at_hand(self.label):
             return None
-        return compare(factors, self._inputs, self._members, self.prototype)
+        return compare(factors, self._inputs, self._focus, self._members, self.prototype)
 
     @property
     def factors(self) -> pd.DataFrame:
@@ -131,7 +141,7 @@ class Explanation:
         """Where each factor counts, as (factors, *positions of the input)."""
         if self._comparison is not None and self._comparison.maps is not None:
             return self._comparison.maps
-        return self._explorer.factors.maps(self._inputs, self.label)
+        return self._explorer.factors.maps(self._inputs, self._focus)
 
     def sentences(self) -> list[str]:
         """Put the comparison into words.
@@ -172,8 +182,8 @@ class Explanation:
         return f" That comes most from {listed(main)}." if main else ""
 
     def _opening(self) -> str:
-        if self._explorer.store.fingerprint.get("task"):
-            return f"The target is {self.predicted}"
+        if self._explorer.store.task_name != "classification":
+            return self._what_is_found()
         if self.outside_output < 0:
             return f"The model predicts {self.predicted}"
         names, output = class_names_in(self._explorer.model.module), self.outside_output
@@ -183,13 +193,34 @@ class Explanation:
             f"it prefers {self.predicted}"
         )
 
+    def _what_is_found(self) -> str:
+        task, row = self._explorer.store.task_name, self._row
+        sureness = f"({expit(row.column('log_odds')[0]):.0%} sure)"
+        if row.value is not None:
+            regression = self._explorer.model.task
+            assert isinstance(regression, Regression) and regression.references is not None
+            reference = regression.references[self.label // regression.ranges]
+            side = "above" if regression.sides[self.label] > 0 else "below"
+            return f"The model predicts {row.value[0]:.4g}, {side} the reference {reference:.4g}"
+        if self.predicted == NO_CLASS:
+            return "The model predicts no label"
+        return {
+            "multilabel": f"The model predicts the label {self.predicted} {sureness}",
+            "embedding": f"The embedding lies nearest to {self.predicted}",
+            "detection": f"The model takes this box for {self.predicted} {sureness}",
+            "segmentation": f"The model takes this region for {self.predicted} {sureness}",
+        }.get(task, f"The target is {self.predicted}")
+
     def _verdict(self) -> str:
+        verdict = "is unusual" if self.is_outlier else "is ordinary"
+        verdict += f" (p={self.p_value:.2g}){self.reason and ': '}{self.reason}"
+        if self._members is None:
+            return f"{self.class_name} has no prototypes. By the other tests, this input {verdict}."
         target = self._explorer.fit.notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
-        verdict = "is unusual" if self.is_outlier else "is ordinary"
         return (
             f"Compared with {target} of {self.class_name} ({share:.0%} of that class), this input "
-            f"{verdict} (p={self.p_value:.2g}){self.reason and ': '}{self.reason}."
+            f"{verdict}."
         )
 
     def _concept_sentences(self) -> list[str]:
@@ -230,12 +261,13 @@ class Explanation:
             raise DataError(f"of must be 'factors' or 'concepts', not {of!r}.")
         training, notes = self._explorer.training, self._explorer.fit.notes
         picture, count = training.picture(self._inputs), references * training.has_pictures
-        typical = training.pictures(self._members.typical(self.prototype, count))
+        typical = training.pictures(self._typical_rows(count))
         if of == "factors" and self._comparison is not None:
             kind, lines, whole = "factor", self.sentences(), self.factor_maps.sum(0)
             rows = self._factor_rows(self._comparison, count)
         else:
             kind, lines, whole = "concept", [self._verdict()], self.heatmaps[None]
+            lines = [f"{self._opening()}.", *lines] if self._members is None else lines
             rows = self._concept_rows(count)
         name = notes.prototype(self.label, self.prototype)
         return plot_explanation(lines, picture, whole, name, typical, rows, kind)
@@ -275,12 +307,13 @@ class Explanation:
 
 
 def explain(
-    explorer: Explorer, x: Any, class_: int | str | None, prototype: int | None, rate: float
+    explorer: Explorer, inputs: Inputs, focus: Focus, prototype: int | None, rate: float
 ) -> Explanation:
     """Compare one input with a prototype; by default with the nearest of its predicted class."""
-    inputs, classes = one_input(explorer, x), explorer.store.classes
-    prototypes = explorer.fit.prototypes
-    target = explorer.target(inputs, None if class_ is None else classes.label(class_))
+    classes, prototypes = explorer.store.classes, explorer.fit.prototypes
+    target = explorer.target(inputs, focus)
+    if not (target.label in prototypes.mixtures_ or explorer.fit.tests.needs_prototypes):
+        return _without_prototype(explorer, inputs, target, rate)
     members = explorer.members(target.label)
     labels, mixture = np.array([members.label]), prototypes.mixtures_[members.label]
     nearest = int(prototypes.match(labels, target.vector[None]).prototype[0])
@@ -327,6 +360,37 @@ def explain(
         combination=float(parts.sum() - single.sum()),
         concepts=concepts.rename_axis("concept"),
         _members=members,
+        _row=target.row,
+        _focus=target.focus,
+        _inputs=inputs,
+        _explorer=explorer,
+    )
+
+
+def _without_prototype(
+    explorer: Explorer, inputs: Inputs, target: Target, rate: float
+) -> Explanation:
+    """A rare class of a detector, say, still has a verdict and a heatmap."""
+    names = explorer.store.classes.names
+    verdict = judge(target.row, None, explorer.fit, names, rate)
+    columns = ["relevance", "prototype", "difference", "usage", "single_concept", "distance"]
+    concepts = pd.DataFrame({"relevance": target.vector, "usage": ""}).reindex(columns=columns)
+    return Explanation(
+        label=target.label,
+        class_name=names[target.label],
+        predicted=names[target.label],
+        prototype=NO_PROTOTYPE,
+        p_value=float(verdict.p_value[0]),
+        is_outlier=bool(verdict.is_outlier[0]),
+        reason=verdict.reason[0],
+        outside_output=-1,
+        distance=np.nan,
+        single_concept=np.nan,
+        combination=np.nan,
+        concepts=concepts.rename_axis("concept"),
+        _members=None,
+        _row=target.row,
+        _focus=target.focus,
         _inputs=inputs,
         _explorer=explorer,
     )

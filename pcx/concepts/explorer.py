@@ -16,6 +16,7 @@ from pcx.concepts.factors.factors import Factors
 from pcx.concepts.names.naming import Names
 from pcx.concepts.ranking import By
 from pcx.concepts.training import TrainingSamples
+from pcx.data.annotated import in_own_pixels
 from pcx.data.batches import Inputs, main_input, take
 from pcx.data.display import Picture
 from pcx.data.opening import open_source
@@ -23,7 +24,7 @@ from pcx.data.rows import Rows, joined_rows
 from pcx.data.sources import Indexed
 from pcx.errors import UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
-from pcx.model.extractor import row_of_class
+from pcx.model.focus import Focus
 from pcx.model.invalid import require_finite
 from pcx.model.stored import can_explain, rows_of
 from pcx.model.tasks import Classification, task_of
@@ -46,6 +47,11 @@ class Target(NamedTuple):
     label: int
     vector: np.ndarray
     evidence: float
+
+    @property
+    def focus(self) -> Focus:
+        """What finds the same target in another pass."""
+        return Focus(self.label, box=None if self.row.box is None else self.row.box[0])
 
 
 class Explorer:
@@ -175,12 +181,8 @@ class Explorer:
         self._make_crops([pair for pair in wanted if (*pair, by) not in self._crops], by)
         return {c: [self._crops[row, c, by] for row in rows] for c, rows in references.items()}
 
-    def heatmaps(
-        self, x: Any, concepts: Iterable[Any], label: int | str | None = None
-    ) -> np.ndarray:
+    def heatmaps(self, inputs: Inputs, concepts: Iterable[Any], focus: Focus) -> np.ndarray:
         """Compute the heatmaps of `PCX.heatmaps`."""
-        inputs = self.model.one_input(x)
-        asked = None if label is None else self.store.classes.label(label)
         entries = [concepts] if isinstance(concepts, Mapping | int | np.integer) else concepts
         # A list of concepts from several layers has the sum of each layer's heatmap.
         summands = [
@@ -189,7 +191,7 @@ class Explorer:
         names = [name for each in summands for part in each for name in part if name != "y"]
         extractor = self.model.extractor(inputs)
         with self.model.propagation(inputs, names) as propagation:
-            start = {"y": extractor.output_weights(propagation.trace, asked)}
+            start = {"y": extractor.output_weights(propagation.trace, focus)}
             maps = [
                 sum(propagation.conditional({**start, **part})[0].cpu().numpy() for part in each)
                 for each in summands
@@ -208,14 +210,19 @@ class Explorer:
         else:
             files = np.array(source.files, object)[rows.index] if source.files else None
         result = judge(rows, files, self.fit, self.store.classes.names, false_alarm_rate)
+        if result.input_box is not None and not isinstance(source, RelevanceStore):
+            result = replace(result, box=in_own_pixels(source, rows.index, result.input_box))
+        if result.target is not None:
+            empty = np.setdiff1d(rows.table.sample_indices, rows.index)
+            result = replace(result, without_target=empty)
         if not isinstance(source, Indexed):
             return result
         self._latest_source = source  # so that its rows can be explained, even of a slice
         return replace(result, origin=InputOrigin(source, data))
 
-    def target(self, inputs: Inputs, label: int | None = None) -> Target:
-        """Explain one input for its prediction, or for the class `label`."""
-        keep_outputs = self.fit.score is not None
+    def target(self, inputs: Inputs, focus: Focus) -> Target:
+        """Explain one target of an input. A classifier can be asked about any class."""
+        keep_outputs, label = self.fit.score is not None, focus.label
         if label is not None and isinstance(task_of(self.model.task), Classification):
             source = open_source((inputs, self.store.classes.in_data_labels(np.array([label]))))
             rows = joined_rows(list(self.model.rows(source, "label", keep_outputs=keep_outputs)))
@@ -223,7 +230,7 @@ class Explorer:
             source = open_source(inputs)
             rows = joined_rows(list(self.model.rows(source, keep_outputs=keep_outputs)))
         require_finite(rows.index, torch.from_numpy(rows.evidence))
-        place = row_of_class(rows.label.tolist(), label, self.store.classes)
+        place = focus.require_among(rows.label, rows.box, self.store.classes)
         vector, evidence = rows.table.vectors()[place], rows.table.totals()[place]
         return Target(rows[place], int(rows.label[place]), vector, float(evidence))
 

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.wording import MACHINE_NAMES
-from pcx.concepts.inputs import one_input
+from pcx.concepts.inputs import subject_of
 from pcx.concepts.ranking import By
 from pcx.concepts.strategies import Strategies
 from pcx.errors import DataError
@@ -162,9 +162,9 @@ class Figures:
         -------
         Figure
         """
-        inputs = one_input(self._explorer, x)
+        inputs, focus = subject_of(self._explorer, x, label)
         concepts = [concepts] if isinstance(concepts, int | np.integer | dict) else list(concepts)
-        maps = self._explorer.heatmaps(inputs, concepts, label)
+        maps = self._explorer.heatmaps(inputs, concepts, focus)
         notes = self._fit.notes
         names = (
             str(c) if isinstance(c, dict) else notes.concept_list(np.ravel(c).tolist())
@@ -288,7 +288,7 @@ class Figures:
         return scores.plot_risk_coverage(table, ax)
 
     def _vector(self, x: Any, label: int) -> np.ndarray:
-        return self._explorer.target(one_input(self._explorer, x), label).vector[None]
+        return self._explorer.target(*subject_of(self._explorer, x, label)).vector[None]
 
     def _prototype_labels(self, label: Label, joint: str) -> list[str]:
         members = self._explorer.members(label)

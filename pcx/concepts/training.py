@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pcx.data.annotated import with_annotations
 from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display, Picture
 from pcx.data.images import ImageFiles
@@ -53,6 +54,9 @@ class TrainingSamples:
             source = open_source(data, None, self._model.transform)
             if not store.description["random"]:
                 source = plain_training_data(source, self._model.transform)
+            is_annotated = store.has("samples/box") and store.fingerprint["target"] == "label"
+            if is_annotated and source is not data:
+                source = with_annotations(source, "masks" if store.has("samples/mask") else "boxes")
         if not isinstance(source, Indexed):
             raise DataError("This needs training samples that can be read by index: a Dataset.")
         if source is not data and not _holds_samples(source, store):
@@ -159,4 +163,6 @@ def _holds_samples(source: Indexed, store: RelevanceStore) -> bool:
         stored = store.labels[rows]
         if not ((labels == stored) | (labels == NO_LABEL) | (stored == NO_LABEL)).all():
             return False
-    return list(main_input(batches[0].inputs).shape[1:]) == description["input_shape"]
+    is_first = indices[0] == store.sample_indices[0]  # later samples may have other sizes
+    shape = list(main_input(batches[0].inputs).shape[1:])
+    return not is_first or shape == description["input_shape"]

@@ -19,6 +19,7 @@ from pcx.support.devices import host_array
 from pcx.support.limits import MAX_CLASSES
 
 Classes = Sequence[int] | Mapping[Any, int] | np.ndarray | Tensor | None
+NO_CLASS = "(no label)"  # the last class of a multi-label task, which has the label -1
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class ClassMap:
 
     def in_data_labels(self, numbers: np.ndarray) -> np.ndarray:
         """Give class numbers as the data's labels. `NO_LABEL` becomes "", or an unused integer."""
+        if self.names[-1] == NO_CLASS:
+            return np.where(numbers == len(self) - 1, NO_LABEL, numbers)
         if self.values is None:
             return numbers
         unused = (number for number in chain([NO_LABEL], count()) if number not in self.values)
@@ -72,6 +75,8 @@ class ClassMap:
             (name_or_label,) = name_or_label
         if isinstance(name_or_label, bool | float) and float(name_or_label).is_integer():
             name_or_label = int(name_or_label)
+        if self.names[-1] == NO_CLASS and name_or_label == NO_LABEL:
+            return len(self) - 1
         if self.values and name_or_label in self.values:
             return self.values.index(name_or_label)
         if isinstance(name_or_label, str) and name_or_label in self.names:
@@ -267,6 +272,12 @@ def is_wordnet(folders: list[str] | None) -> bool:
     return all(re.fullmatch(r"[nN]\d{8}", name) for name in folders or [""])
 
 
+def wordnet_names(ids: Sequence[str]) -> list[str]:
+    """The names of those ids that are classes of ImageNet. Others stay as they are."""
+    known = _imagenet()
+    return [known[name.lower()][1] if name.lower() in known else name for name in ids]
+
+
 def _outputs(classes: Classes, folders: list[str] | None, n_outputs: int) -> list[int]:
     if classes is None:
         return list(range(n_outputs))
@@ -329,7 +340,8 @@ def label_problem(labels: np.ndarray, predictions: np.ndarray) -> str | None:
         f"The labels do not seem to match the model's outputs: accuracy is {recall.mean():.0%}, "
         f"averaged over {len(present)} classes.{example} Pass classes=[...] (--classes) with the "
         "model output for each label, check the weights and the preprocessing, or fit by "
-        "predicted class (unlabelled=True, --unlabelled)."
+        "predicted class (unlabelled=True, --unlabelled). For a model with no head, pass "
+        "task='embedding'."
     )
 
 

@@ -9,6 +9,7 @@ from pcx.data.table import LayerNames, MemoryTable, Table, concatenated, depth_c
 from pcx.errors import DataError, MismatchError
 
 INPUT_DEPTH, LAST_DEPTH = "(input)", "(last features)"  # the depths that are no module's output
+MASK_SIDE = 64
 
 
 class Rows:
@@ -108,6 +109,28 @@ class Rows:
         return self.column("outside_output") >= 0
 
     @property
+    def box(self) -> np.ndarray | None:
+        """For boxes and regions: x1, y1, x2, y2 as shares of the input, of shape (rows, 4)."""
+        return self.column("box") if self.table.has("samples/box") else None
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """For regions: their cells on a grid over the input, of shape (rows, 64, 64)."""
+        if not self.table.has("samples/mask"):
+            return None
+        return np.unpackbits(self.column("mask"), axis=1).reshape(-1, MASK_SIDE, MASK_SIDE) > 0
+
+    @property
+    def value(self) -> np.ndarray | None:
+        """For a regression: the predicted number, of shape (rows,)."""
+        return self.column("value") if self.table.has("samples/value") else None
+
+    @property
+    def number(self) -> np.ndarray:
+        """Each row's place among the targets of its sample, of shape (rows,)."""
+        return self.table.numbers[self.positions]
+
+    @property
     def depth_names(self) -> list[str]:
         """The depths at which the samples are summarised, from the earliest to the last."""
         return self.table.depths
@@ -168,6 +191,8 @@ class Rows:
         return (weight, bias) if gives_logits else None
 
     def _output(self, name: str) -> np.ndarray:
+        if name == "logits" and self.table.has("samples/box"):
+            raise DataError("Boxes and regions have no logits of all classes. Use another score.")
         if not self.table.has(f"outputs/{name}"):
             raise MismatchError(
                 f"The {name} were not kept with these vectors. Fit with this score on the data "

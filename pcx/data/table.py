@@ -19,6 +19,11 @@ def layer_group(layer: str) -> str:
     return f"layers/{quote(layer, safe='@[]')}"
 
 
+def baseline_column(layer: str) -> str:
+    """The column of a layer's relevance at the reference of a regression."""
+    return f"head/baseline {quote(layer, safe='@[]')}"
+
+
 def depth_column(depth: str) -> str:
     """The column of the summaries at one depth."""
     return f"depths/{quote(depth, safe='@[]() ')}"
@@ -181,6 +186,13 @@ class Table:
     def indices(self) -> np.ndarray:
         """Each row's data set index. It repeats where a sample has several targets."""
         return self._cacheable("samples/index")
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each row's place among the targets of its sample."""
+        places = np.arange(len(self))
+        is_first = np.diff(self.indices, prepend=-1) != 0
+        return places - np.maximum.accumulate(places * is_first)
 
     @cached_property
     def sample_indices(self) -> np.ndarray:

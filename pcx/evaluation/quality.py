@@ -113,6 +113,7 @@ def prototype_quality(
     rng = np.random.default_rng(random_state)
     train = _sampled(model.open_training(train), train_samples, rng)
     model = model.adapted(train)
+    model.require_classification("prototype_quality")
     test = _sampled(model.open(test, labelled=True), test_samples, rng)
     _require_same_classes(train, test)
     rows = []

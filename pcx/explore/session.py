@@ -12,11 +12,13 @@ import numpy as np
 from PIL import Image
 
 from pcx.concepts.explain import explain
+from pcx.concepts.inputs import focus_of_row
 from pcx.data.batches import Inputs
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.explore.classes import title_of
 from pcx.explore.content import Content, Json
+from pcx.model.focus import Focus
 from pcx.views.pictures import LARGE, Tile, heat, tile
 
 _NEIGHBOURS, _MAPS, _RESULTS = 8, 4, 12
@@ -39,6 +41,7 @@ class Run(Protocol):
 class NewSample(NamedTuple):
     source: Indexed
     sample: int
+    focus: Focus
     result: Json
 
 
@@ -114,14 +117,16 @@ class Session:
         found |= {"tile": content.tiles([row], LARGE)[0], "maps": [], "note": _NO_MODEL}
         if not content.can_explain:
             return found
-        found |= self._explained(content.training.inputs(rows), int(stored.prediction[0]))
+        focus = focus_of_row(self._explorer, row)._replace(label=int(stored.prediction[0]))
+        found |= self._explained(content.training.inputs(rows), focus)
         # The second sentence is a verdict, for which a training sample would be its own neighbour.
         del found.get("sentences", [])[1:2]
         return found
 
-    def _explained(self, inputs: Inputs, label: int) -> Json:
+    def _explained(self, inputs: Inputs, focus: Focus) -> Json:
         try:
-            explanation = explain(self._explorer, inputs, label, None, self._run.false_alarm_rate)
+            explanation = explain(self._explorer, inputs, focus, None, self._run.false_alarm_rate)
+            label = explanation.label
             sentences, maps = explanation.sentences(), explanation.factor_maps
         except PCXError as error:
             return {"maps": [], "note": str(error)}
@@ -153,6 +158,7 @@ class Session:
         labels = {name: label for label, name in enumerate(self._store.classes.names)}
         for row in result.to_frame().rename(columns={"index": "sample"}).itertuples():
             file = names[row.sample] if names else getattr(row, "file", f"sample {row.sample}")
+            focus = Focus(number=getattr(row, "target", None))
             listed = {
                 "number": len(self._new),
                 "file": str(file),
@@ -163,7 +169,7 @@ class Session:
                 "isOutlier": bool(row.is_outlier),
                 "reason": row.reason,
             }
-            self._new.append(NewSample(source, row.sample, listed))
+            self._new.append(NewSample(source, row.sample, focus, listed))
         return list(range(first, len(self._new)))
 
     def _add(self, files: list[Json] | None = None, texts: list[str] | None = None) -> list[int]:
@@ -176,7 +182,7 @@ class Session:
     def _inputs_of(self, number: int) -> Inputs:
         if type(number) is not int or not 0 <= number < len(self._new):
             raise DataError("There is no such sample. New samples last only while pcx runs.")
-        source, index, _ = self._new[number]
+        source, index, *_ = self._new[number]
         return source.load([index]).inputs
 
     def _new_tile(self, number: int, *side: int) -> Tile | None:
@@ -184,11 +190,11 @@ class Session:
         return tile(training.picture(inputs), *side) if training.can_draw(inputs) else None
 
     def _new_sample(self, number: int) -> Json:
-        inputs, result = self._inputs_of(number), self._new[number].result
-        row = self._explorer.target(inputs).row
+        inputs, (*_, focus, result) = self._inputs_of(number), self._new[number]
+        row = self._explorer.target(inputs, focus).row
         neighbours, _ = self.content.space.neighbours(row, _NEIGHBOURS)
         found = {"neighbours": neighbours.tolist(), "tile": self._new_tile(number, LARGE)}
-        return result | found | self._explained(inputs, result["label"])
+        return result | found | self._explained(inputs, focus)
 
 
 def _opened(file: Json) -> Image.Image:

@@ -9,7 +9,7 @@ import pandas as pd
 from pcx.audit.findings import Audit, rows_of_finding
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.wording import main_factors
-from pcx.concepts.inputs import one_input, training_row
+from pcx.concepts.inputs import subject_of, training_row
 from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.explore.classes import title_of
@@ -174,7 +174,7 @@ def classes(explorer: Explorer) -> Sheet:
 def neighbours(explorer: Explorer, x: Any, count: int) -> pd.DataFrame:
     store = explorer.store
     stored, row = store.rows(explorer.layers), training_row(explorer, x)
-    asked = explorer.target(one_input(explorer, x)).row if row is None else stored[row]
+    asked = explorer.target(*subject_of(explorer, x)).row if row is None else stored[row]
     rows, cosines = Space(stored).neighbours(
         asked, count, -1 if row is None else store.indices[row]
     )

@@ -14,17 +14,19 @@ from pcx.data.batches import main_input
 from pcx.data.classes import label_problem, sign_problem
 from pcx.data.collating import loader_faults
 from pcx.data.sources import Indexed, Source
-from pcx.data.table import Columns
+from pcx.data.table import Columns, baseline_column
 from pcx.errors import DataError, MismatchError, ModelError
 from pcx.extraction.update import can_reuse_rows, updated_rows
 from pcx.extraction.workers import StoreRows
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import Target
 from pcx.model.origin import Origin, describe_concepts, describe_task, require_probe
+from pcx.model.tasks import Classification, Embedding
+from pcx.model.tasks.names import learned_by, settings_of
 from pcx.model.vanishing import require_relevance
 from pcx.relevance.probe import Probe, probe_of
 from pcx.store.files import require_match
-from pcx.store.metadata import Description, Fingerprint
+from pcx.store.metadata import TASK_COLUMNS, Description, Fingerprint
 from pcx.store.reader import RelevanceStore, temporary_store
 from pcx.store.writer import START_OVER, StoreWriter
 from pcx.support.files import ScratchFolder, only_writer
@@ -52,7 +54,8 @@ class Extraction:
     ) -> None:
         if target not in ("label", "prediction"):
             raise DataError(f"target must be 'label' or 'prediction', not {target!r}.")
-        if target == "label" and isinstance(source, Indexed):
+        source = model.with_labels(source) if target == "label" else source
+        if target == "label" and isinstance(source, Indexed) and not source.annotation_kind:
             images.require_no_strays(source.dataset)
         self.source, self.target, self.earlier = source, target, earlier
         self.model = model.adapted(source, labelled=target == "label") if adapt else model
@@ -104,7 +107,7 @@ class Extraction:
             self._write(rows, writer)
             self._check_rows(writer, strict)
             self._check_relevance(writer)
-            writer.publish(self._description(probe), self._files(writer), self.extractor.head())
+            writer.publish(self._description(probe), self._files(writer), self._head())
         return RelevanceStore(path)
 
     def _reused(self, store: RelevanceStore, fingerprint: Fingerprint) -> RelevanceStore:
@@ -144,16 +147,21 @@ class Extraction:
             pairs = [(x["samples/label"], x["samples/prediction"]) for x in some.extracted()]
             labels, predictions = np.concatenate(pairs, axis=1)
             problem = label_problem(labels, predictions)
-            if problem and (labels == predictions).mean() < 0.2:
+            if problem and (labels == predictions)[labels >= 0].mean() < 0.2:
                 raise DataError(problem)
 
     def _check_rows(self, writer: StoreWriter, strict: bool) -> None:
         labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
         problem = label_problem(labels, predictions) if self.target == "label" else None
-        if self.target == "label" and (unclear := sign_problem(labels, self.extractor.classes)):
+        has_classes = self.target == "label" and isinstance(self.extractor.task, Classification)
+        if has_classes and (unclear := sign_problem(labels, self.extractor.classes)):
             problem, strict = unclear, True
         if not len(labels):
-            problem, strict = "The task finds no target in any sample. Check its targets().", True
+            problem = (
+                f"The task {self.extractor.task!r:.80} finds no target in any sample. Check the "
+                "weights and the preprocessing, or lower its threshold."
+            )
+            strict = True
         if problem and strict:
             writer.discard()  # the rows explain the wrong outputs
             raise DataError(problem)
@@ -168,6 +176,12 @@ class Extraction:
                 writer.discard()
                 raise
 
+    def _head(self) -> Columns:
+        """What belongs to no row: the last layer, and what the task has learned."""
+        learned = {TASK_COLUMNS + name: x for name, x in learned_by(self.extractor.task).items()}
+        usual = {baseline_column(name): x for name, x in (self.model.baselines or {}).items()}
+        return self.extractor.head() | learned | usual
+
     def _files(self, writer: StoreWriter) -> list[str] | None:
         files = self.source.relative_files()
         if files is None or not isinstance(self.source, Indexed):
@@ -175,14 +189,15 @@ class Extraction:
         return [files[i] for i in self.source.indices.searchsorted(writer.column("samples/index"))]
 
     def _fingerprint(self) -> Fingerprint:
-        engine, layers = self.extractor.engine, self.extractor.layers
+        engine, layers, task = self.extractor.engine, self.extractor.layers, self.extractor.task
         concepts = {x.name: describe_concepts(self.model.definition(x.name)) for x in layers}
         return {
             "weights": self.model.digest(),
             "layers": [layer.name for layer in layers],
             "concept_axes": [layer.axis or 0 for layer in layers],
             "concepts": {name: text for name, text in concepts.items() if text} or None,
-            "task": describe_task(self.extractor.task, self.extractor.classes),
+            "task": describe_task(task, self.extractor.classes),
+            "centres": repr(task) if isinstance(task, Embedding) else None,
             "outputs": "logits, features and head" if self.extractor.keep_outputs else None,
             "composite": engine.composite,
             "precision": "bfloat16" if engine.dtype else "float32",
@@ -202,6 +217,7 @@ class Extraction:
             "value_range": [expected.display.black.tolist(), expected.display.white.tolist()],
             "channel_axis": expected.display.channel_axis,
             "class_names": self.extractor.classes.names,
+            "task": settings_of(self.extractor.task),
             "folders": source.class_names if self.target == "label" else None,
             "columns": source.columns,
             "depths": self.model.depths,

@@ -41,6 +41,14 @@ def classes_after_growth(classes: Classes, earlier: RelevanceStore, source: Sour
     return earlier.classes.outputs
 
 
+def has_other_folders(earlier: RelevanceStore, source: Source) -> bool:
+    """Whether data that has grown names other classes than it did."""
+    folders, has_regions = earlier.description.get("folders"), earlier.has("samples/box")
+    return (
+        bool(folders and source.class_names and not has_regions) and source.class_names != folders
+    )
+
+
 def can_reuse_rows(earlier: RelevanceStore, fingerprint: Fingerprint, depths: list[str]) -> bool:
     """Whether the earlier store has one row for each sample, with the columns of a new one."""
     has_columns = earlier.has("samples/lead") and earlier.depths == depths

@@ -14,11 +14,12 @@ import torch
 from torch import nn
 from zennit.core import Composite
 
+from pcx.data.annotated import with_annotations
 from pcx.data.batches import Batch, Inputs, map_tensors
-from pcx.data.classes import Classes, ClassMap, class_names_of, map_classes
+from pcx.data.classes import Classes, ClassMap
 from pcx.data.collating import loader_faults
 from pcx.data.expectations import Expectations
-from pcx.data.opening import open_source, single_input
+from pcx.data.opening import open_source, single_input, with_labels
 from pcx.data.plain import plain_training_data
 from pcx.data.preprocessing import preprocessing_of
 from pcx.data.rows import Rows
@@ -32,10 +33,12 @@ from pcx.model.depths import Depths, choose_depths
 from pcx.model.extractor import Extractor, Target
 from pcx.model.invalid import finite_example, with_invalid_rows
 from pcx.model.keys import keys_of, with_shared_marked
-from pcx.model.loading import class_names_in, load_model
+from pcx.model.loading import load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
-from pcx.model.tasks import Classification, Task, task_class_names, task_of
+from pcx.model.settling.settle import settle_classes, settle_task
+from pcx.model.tasks import Classification, Embedding, Task, task_of
+from pcx.model.tasks.names import name_of
 from pcx.relevance.bases import ConceptBasis
 from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.conditional import Condition, Propagation
@@ -65,7 +68,8 @@ class ConceptModel:
     layers : str or list of str, optional
         Names from `named_modules()`. By default the last feature map, or one for each branch.
     task : str or Task, default "auto"
-        What is explained. "auto" and "classification" explain the highest logit.
+        What is explained: "classification", "multilabel", "regression", "embedding", "zero-shot",
+        "detection" or "segmentation". "auto" goes by the model's output and the labels.
     basis : ConceptBasis, optional
         What a concept is, for all `layers` or as a mapping by layer. By default a channel.
     concept : zennit-crp Concept, optional
@@ -147,6 +151,7 @@ class ConceptModel:
         self.class_map: ClassMap | None = None
         self.expectations: Expectations | None = None
         self.depths: list[str] = []
+        self.baselines: dict[str, np.ndarray] | None = None  # see `Extractor`
         self.origin: Origin | None = None
         self._cache = WeightCache()
 
@@ -185,6 +190,8 @@ class ConceptModel:
             derived.basis, derived.concept = given.get("basis"), given.get("concept")
         if given.keys() & {"classes", "class_names", "task"}:
             derived.class_map = None
+        if "task" in given:
+            derived.baselines = None
         if "preprocessing" in given:
             derived.expectations = None
         return derived
@@ -271,7 +278,8 @@ class ConceptModel:
             )
         source = open_source(data, None, self.transform, sample_ndim)
         if expected is not None:
-            expected.require_met_by(source, labelled)
+            any_size = getattr(self.task, "reads", "flat") != "flat"
+            expected.require_met_by(source, labelled, any_size=any_size)
         return source
 
     def open_training(self, data: Any, labelled: bool = True) -> Source:
@@ -290,8 +298,32 @@ class ConceptModel:
             data = Path(data)
         return plain_training_data(self.open(data, labelled), self.transform)
 
+    def with_labels(self, source: Source, labels: Any = None) -> Source:
+        """Give samples their labels. A detector or segmenter also finds those beside its images.
+
+        Parameters
+        ----------
+        source : Source
+            The data, from `open`.
+        labels : array, list or path, optional
+            As `y` in `PCX.fit`. By default those of the data.
+
+        Returns
+        -------
+        Source
+        """
+        kind = self.engine(source.example()).kind
+        if kind != "flat":
+            return with_annotations(source, "boxes" if kind == "boxes" else "masks", labels)
+        if isinstance(labels, str | Path):
+            raise DataError(
+                f"Annotations such as {labels} are for detectors and segmenters, but this model "
+                "returns one row of numbers for each sample. Pass an array of labels."
+            )
+        return source if labels is None else with_labels(source, labels)
+
     def adapted(self, source: Source, labelled: bool = True) -> "ConceptModel":
-        """Settle on training data what the settings leave open: layers, classes and inputs.
+        """Settle on training data what the settings leave open: task, layers, classes and inputs.
 
         Parameters
         ----------
@@ -306,14 +338,14 @@ class ConceptModel:
             A new one, which checks all later data against this.
         """
         adapted = ConceptModel.of(self)
-        engine = self.engine(source.example())
+        settle_task(adapted, source, labelled)
+        engine = adapted.engine(source.example())
         layers = self.find_layers(engine)
         adapted.layers = [layer.name for layer in layers]
         for option in ("basis", "concept", "concept_axis"):
             setattr(adapted, option, self._by_layer(getattr(self, option), layers))
-        if self.class_map is None or (labelled and source.class_names):
-            adapted.class_map = self._map_classes(source, engine.n_outputs, labelled)
         adapted.depths = choose_depths(engine)
+        settle_classes(adapted, source, labelled)
         adapted.expectations = Expectations.of(source, engine.network.input_axis)
         if self.layers is None:
             logger.info("Chose the default layer: %s.", ", ".join(adapted.layers))
@@ -345,6 +377,7 @@ class ConceptModel:
         labelled = target == "label"
         with self.unchanged():
             source = data if isinstance(data, Source) else self.open(data, labelled)
+            source = self.with_labels(source) if labelled else source
             model = self if self.class_map is not None else self.adapted(source, labelled)
             extractor = model.extractor(source.example(), **keep)
         names = [layer.name for layer in extractor.layers]
@@ -352,7 +385,11 @@ class ConceptModel:
         if not labelled:
             work = partial(with_invalid_rows, work)
         results = model.run(source, work, "Explaining", extractor.engine.device)
-        return (Rows(MemoryTable(columns, names, model.depths)) for _, columns in results)
+        tables = (
+            MemoryTable(columns | {"inputs/index": batch.indices}, names, model.depths)
+            for batch, columns in results
+        )
+        return map(Rows, tables)
 
     def run(
         self,
@@ -463,6 +500,7 @@ class ConceptModel:
         """Give the checked private copy under a composite; by default under `composite`."""
         rules = composite or self.composite
         device, precision, output = self.device, self.precision, self.output
+        task = self.task if isinstance(self.task, Embedding) else Embedding()
 
         def build() -> Engine:
             return Engine(
@@ -472,9 +510,11 @@ class ConceptModel:
                 device=device,
                 precision=precision,
                 output=output,
+                head=task.centres,
             )
 
-        engine = self.cached(("engine", rules, device, precision, output, keys_of(example)), build)
+        key = "engine", rules, device, precision, output, task.checksum, keys_of(example)
+        engine = self.cached(key, build)
         if self.origin is not None:
             self._cache.get((engine, self.origin.id), partial(self._require_origin, engine))
         return engine
@@ -499,7 +539,13 @@ class ConceptModel:
         engine = self.engine(example)
         task = task_of(self.task)
         depths = self._cache.get((engine, *self.depths), partial(Depths, engine, self.depths))
-        return Extractor(engine, self.find_layers(engine), self.class_map, task, depths, **keep)
+        layers = self.find_layers(engine)
+        if self.baselines is not None and not {x.name for x in layers} <= self.baselines.keys():
+            raise ModelError(
+                f"The regression has its reference only in the layers {list(self.baselines)}. Fit "
+                "a run on the others."
+            )
+        return Extractor(engine, layers, self.class_map, task, depths, self.baselines, **keep)
 
     @contextmanager
     def propagation(self, inputs: Inputs, layers: Sequence[str]) -> Iterator[Propagation]:
@@ -533,10 +579,10 @@ class ConceptModel:
     def require_classification(self, what: str) -> None:
         """Refuse another task, for `what` reads each label as the class with the highest logit."""
         task = task_of(self.task)
-        if not isinstance(task, Classification):
+        if isinstance(task, Embedding) or not isinstance(task, Classification):
             raise ModelError(
-                f"{what} works only for classification, but the task is {type(task).__name__}. "
-                "If the model is a classifier too, pass ConceptModel.of(model, task='auto')."
+                f"{what} works only for classification, but the task is {name_of(task)}. "
+                "For a classifier, pass ConceptModel.of(model, task='classification')."
             )
 
     def _choose_heatmap_composite(self) -> str:
@@ -579,24 +625,6 @@ class ConceptModel:
 
         key = ("layers", engine, *names, *axes.values(), *map(id, definitions.values()))
         return self._cache.get(key, find)[0]
-
-    def _map_classes(self, source: Source, n_outputs: int, labelled: bool) -> ClassMap:
-        names, task_names = class_names_of(self.class_names), task_class_names(task_of(self.task))
-        reads_labels = labelled and isinstance(task_of(self.task), Classification)
-        class_map = map_classes(
-            self.classes,
-            source.class_names,
-            n_outputs,
-            labelled=labelled,
-            names=names if task_names is None else None,
-            output_names=class_names_in(self.module),
-            labels=source.labels() if reads_labels else (),
-        )
-        if task_names is None:
-            return class_map
-        if names is not None and len(names) != len(task_names):
-            raise DataError(f"class_names needs {len(task_names)} names, as the task has classes.")
-        return ClassMap(class_map.outputs, [str(name) for name in names or task_names])
 
     def _require_origin(self, engine: Engine) -> None:
         assert self.origin is not None

@@ -44,7 +44,8 @@ def choose_depths(engine: Engine) -> list[str]:
         names = [INPUT_DEPTH]  # a table of embeddings can memorise labels by itself
     elif deepest < _SMALL_MODEL and x.is_floating_point() and x[0].numel() <= _MOST_VALUES:
         names.insert(0, INPUT_DEPTH)
-    if engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES:
+    has_features = engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES
+    if has_features or engine.kind != "flat":
         return [*names, LAST_DEPTH]
     return [*names, by_depth[deepest].name] if by_depth else names
 
@@ -81,6 +82,8 @@ class Depths:
                 x = _bag_of_tokens(inputs) if takes_tokens(self._engine) else main_input(inputs)
                 found[name] = _projected_input(x.to(trace.logits.device))
                 continue
+            if name == LAST_DEPTH and self._engine.kind != "flat":
+                continue  # each box or region has its own
             if name == LAST_DEPTH:
                 values, width = _last_features(trace), self._last_width()
             else:
@@ -88,14 +91,19 @@ class Depths:
                 values, width = trace.tapped.get(layer.site), _pooled_width(layer)
             if values is None or values.shape != (samples, width):  # control flow went around it
                 values = trace.logits.new_zeros(samples, width)
-            values = values.detach().float()[:, :_MOST_VALUES]
-            tamed = values.sign() * values.abs().sqrt()  # a few large values must not decide all
-            found[name] = tamed if width <= _WIDTH else projected(tamed, _WIDTH)
+            found[name] = summary_of(values)
         return found
 
     def _last_width(self) -> int:
         assert self._engine.last_dense is not None
         return self._engine.last_dense[0].shape[1]
+
+
+def summary_of(activations: Tensor) -> Tensor:
+    """Pooled activations of shape (rows, values), as a depth keeps them."""
+    values = activations.detach().float()[:, :_MOST_VALUES]
+    tamed = values.sign() * values.abs().sqrt()  # a few large values must not decide all
+    return tamed if values.shape[1] <= _WIDTH else projected(tamed, _WIDTH)
 
 
 def input_statistics(inputs: Inputs, are_tokens: bool) -> Tensor:

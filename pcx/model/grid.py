@@ -42,6 +42,10 @@ def grid_of(positions: tuple[int, ...], of_input: tuple[int, ...]) -> Grid | Non
     if len(positions) == len(of_input):
         return Grid(0, positions)
     if (len(positions), len(of_input)) == (1, 2):  # patches, after any class and register tokens
+        for stride in (32, 16, 8, 64):  # a convolutional map that has been flattened
+            height, width = (math.ceil(side / stride) for side in of_input)
+            if height * width == positions[0] and height != width:
+                return Grid(0, (height, width))
         ratio = of_input[1] / of_input[0]
         for skipped in range(min(_MOST_EXTRA_TOKENS + 1, positions[0] - 1)):
             rows = round(math.sqrt((positions[0] - skipped) / ratio))

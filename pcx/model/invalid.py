@@ -64,4 +64,4 @@ def _is_tame(inputs: Inputs) -> bool:
 
 def _missing(name: str, like: np.ndarray) -> np.ndarray:
     shape = (0 if is_sparse(name) else 1, *like.shape[1:])
-    return np.full(shape, np.nan if like.dtype.kind == "f" else NO_LABEL, like.dtype)
+    return np.full(shape, {"f": np.nan, "u": 0}.get(like.dtype.kind, NO_LABEL), like.dtype)

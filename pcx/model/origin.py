@@ -11,7 +11,8 @@ from zennit.core import Composite
 from pcx.data.classes import ClassMap
 from pcx.errors import MismatchError
 from pcx.model.targets import behaviour_of
-from pcx.model.tasks import Classification, Task, task_class_names
+from pcx.model.tasks import Classification, Task
+from pcx.model.tasks.names import is_built_in
 from pcx.relevance.bases import Directions
 from pcx.relevance.composites import describe, describe_object
 from pcx.relevance.engine import Engine
@@ -25,10 +26,12 @@ REFIT = "Use what it was made with (on the command line, also its --weights), or
 
 
 def describe_task(task: Task, classes: ClassMap) -> str | None:
-    """A task in a fingerprint. Classification is None."""
+    """A task in a fingerprint. Those with one class for each sample are None."""
     if isinstance(task, Classification):
         return None
-    n_classes = max(len(classes), len(task_class_names(task) or ()))
+    if is_built_in(task):
+        return repr(task)
+    n_classes = max(len(classes), len(getattr(task, "class_names", ())))
     return f"{describe_object(task)}-{behaviour_of(task, len(classes.outputs), n_classes)}"
 
 

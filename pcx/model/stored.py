@@ -15,10 +15,13 @@ from pcx.data.labels import as_python
 from pcx.data.preprocessing import Preprocessing, require_normalisation
 from pcx.data.rows import Rows, joined_rows
 from pcx.data.sources import Source
+from pcx.data.table import baseline_column
 from pcx.errors import DataError, PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT, Origin
-from pcx.model.tasks import task_of
+from pcx.model.tasks import BuiltIn, Embedding, task_of
+from pcx.model.tasks.annotated import Annotated
+from pcx.model.tasks.names import is_auto, restored_task, settings_of
 from pcx.relevance.network import Network
 from pcx.relevance.private import private_copy
 from pcx.store.files import require_match
@@ -43,12 +46,37 @@ def model_of_store(model: Any, store: RelevanceStore, **settings: Any) -> Concep
     bound.classes, bound.class_map = store.classes.as_option, store.classes
     bound.expectations = _expectations(store)
     bound.origin, bound.depths = Origin.of(store), store.depths
-    if settings.get("classes") is not None:
+    if (task := stored_task(store)) is not None:
+        _require_same_task(bound.task, task, store)
+        bound.task = task
+    usual = {x: store.read(baseline_column(x)) for x in layers if store.has(baseline_column(x))}
+    bound.baselines = usual or None
+    if settings.get("classes") is not None and not isinstance(task, Annotated):
         _require_same_outputs(settings["classes"], store)
     if isinstance(bound.model, nn.Module):
         bound.origin.require_settings(bound.composite, task_of(bound.task), definitions)
         _require_made_by(bound, bound.origin)
     return bound
+
+
+def stored_task(store: RelevanceStore) -> BuiltIn | None:
+    """The task as the training data has settled it. None for one of the user's own."""
+    if store.task_name == "custom":
+        return None
+    settings = store.description.get("task") or {"name": store.task_name}
+    return restored_task(settings, store.learned_by_task())
+
+
+def _require_same_task(given: Any, task: BuiltIn, store: RelevanceStore) -> None:
+    """A name agrees with any settings, and so does a setting that was left open."""
+    if is_auto(given):
+        return
+    asked = settings_of(task_of(given)) or {"name": type(given).__name__}
+    if isinstance(given, str):
+        asked = {"name": asked["name"]}
+    stored = settings_of(task) or {}
+    if any(value is not None and stored.get(key) != value for key, value in asked.items()):
+        require_match({"task": repr(task)}, {"task": repr(given)}, store.path, REFIT)
 
 
 def _require_made_by(model: ConceptModel, *origins: Origin) -> None:
@@ -64,11 +92,14 @@ def _require_made_by(model: ConceptModel, *origins: Origin) -> None:
 
 def _network_of(model: ConceptModel) -> Network:
     """Any private copy will do. A new one is not kept, since no real batch has checked it."""
+    head = model.task.centres if isinstance(model.task, Embedding) else None
     for engine in model._cache.engines():
-        if model.output in (None, engine.network.output):
+        has_no_head = head is None and engine.network.head is None
+        if has_no_head and model.output in (None, engine.network.output):
             return engine.network
     with torch.inference_mode(False):
-        return Network(private_copy(model.module, model.device), "input_x_gradient", model.output)
+        private = private_copy(model.module, model.device)
+        return Network(private, "input_x_gradient", model.output, head)
 
 
 def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, Source | RelevanceStore]:
@@ -82,7 +113,7 @@ def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, Source |
             batches = model._lazy_rows(source, "prediction", **keep)
         return joined_rows(list(batches)), source
     assert model.origin is not None and model.expectations is not None
-    keys = ("weights", "composite", "classes", "task", "output")
+    keys = ("weights", "composite", "classes", "task", "centres", "output")
     made_with = {key: model.origin.fingerprint.get(key) for key in keys}
     require_match(data.fingerprint, made_with, data.path, REFIT)
     origin = Origin.of(data)
@@ -98,17 +129,20 @@ def rows_of(model: ConceptModel, data: Any, **keep: Any) -> tuple[Rows, Source |
     return rows, data
 
 
-def held_out_rows(model: ConceptModel, data: Any, keep_outputs: bool) -> tuple[Rows, list[str]]:
+def held_out_rows(
+    model: ConceptModel, data: Any, keep_outputs: bool, labels: Any = None
+) -> tuple[Rows, list[str]]:
     """The rows of the valid samples, and any reasons not to use their labels."""
     assert model.expectations is not None and model.class_map is not None
     problems: list[str] = []
     if isinstance(data, RelevanceStore):
         folders = data.description.get("folders")
     else:
-        data = model.open(data)
+        data = model.with_labels(model.open(data), labels)
         folders = data.class_names
     try:
-        require_class_folders(model.expectations.folders or model.class_map.names, folders)
+        known = None if isinstance(model.task, Annotated) else model.class_map.names
+        require_class_folders(model.expectations.folders or known or folders or [], folders)
     except DataError as problem:
         problems.append(str(problem))
     rows, _ = rows_of(model, data, keep_outputs=keep_outputs, label_problems=problems)

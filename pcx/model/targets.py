@@ -1,27 +1,48 @@
 """From a task's targets to the backward passes that explain them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from pcx.errors import PCXError
-from pcx.model.tasks import Targets, Task
+from pcx.model.tasks import Regression, Targets, Task
 from pcx.relevance import graph
+from pcx.relevance.network import Trace
+from pcx.relevance.outputs import Candidates
 
 _PROBED_SAMPLES = 64
 
 
-def checked_targets(task: Task, outputs: Tensor, labels: Tensor | None, classes: int) -> Targets:
+def outputs_for(task: Task, trace: Trace, scores: Tensor, columns: np.ndarray) -> Any:
+    """What a task reads: these `columns` of the `scores`, or a detector's candidates."""
+    if trace.candidates is not None:
+        height, width = trace.source.shape[-2:]
+        boxes = trace.candidates.boxes.float() / scores.new_tensor([width, height] * 2)
+        return Candidates(boxes, scores, trace.candidates.confidence)
+    if scores.ndim > 2:
+        return scores
+    outputs = scores[:, columns]
+    if isinstance(task, Regression):  # the number is what the model returns, after any sigmoid
+        returned = trace.returned.detach().float().reshape(len(scores), -1)
+        returned = returned if returned.shape[1] == 1 else returned[:, columns]
+        return outputs - outputs.detach() + returned
+    return outputs
+
+
+def checked_targets(task: Task, outputs: Any, labels: Tensor | None, classes: int) -> Targets:
     """The task's targets in the order of their samples, refused if they break its contract."""
     name = f"{type(task).__name__}.targets"
     targets = task.targets(outputs, labels)
     if not isinstance(targets, Targets):
         raise PCXError(f"{name} must return pcx.Targets, not {type(targets).__name__}.")
-    _require_contract(targets, name, len(outputs), classes)
-    return _reordered(targets, targets.sample.to(outputs.device).argsort(stable=True))
+    logits = outputs.logits if isinstance(outputs, Candidates) else outputs
+    _require_contract(targets, name, len(logits), classes)
+    return _reordered(targets, targets.sample.to(logits.device).argsort(stable=True))
 
 
 def behaviour_of(task: Task, n_outputs: int, n_classes: int) -> str:
@@ -46,14 +67,14 @@ def behaviour_of(task: Task, n_outputs: int, n_classes: int) -> str:
 
 
 def _require_contract(targets: Targets, name: str, samples: int, classes: int) -> None:
-    fields = {"sample": targets.sample, "label": targets.label, "score": targets.score}
+    given = {"sample": targets.sample, "label": targets.label, "score": targets.score}
     if targets.correct is not None:
-        fields["correct"] = targets.correct
+        given["correct"] = targets.correct
     if not isinstance(targets.truth, Targets | None):
         raise PCXError(f"{name} must give `truth` as pcx.Targets. For a mask, use `correct`.")
     shapes = {
         field: tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        for field, values in fields.items()
+        for field, values in given.items()
     }
     if len(set(shapes.values())) > 1 or getattr(targets.sample, "ndim", 0) != 1:
         raise PCXError(
@@ -63,7 +84,7 @@ def _require_contract(targets: Targets, name: str, samples: int, classes: int) -
     if targets.correct is not None and targets.correct.dtype != torch.bool:
         raise PCXError(f"{name} must give `correct` as True or False, not {targets.correct.dtype}.")
     for field, limit in (("sample", samples), ("label", classes)):
-        values = fields[field]
+        values = given[field]
         is_whole = not values.is_floating_point() and values.dtype != torch.bool
         if not is_whole or ((values < 0) | (values >= limit)).any():
             remedy = " For other classes, give the task class_names." if field == "label" else ""
@@ -83,17 +104,13 @@ def _require_contract(targets: Targets, name: str, samples: int, classes: int) -
 
 
 def _reordered(targets: Targets, order: Tensor) -> Targets:
-    def ordered(values: Tensor) -> Tensor:
-        return values.to(order.device)[order]
-
-    return replace(
-        targets,
-        sample=ordered(targets.sample).long(),
-        label=ordered(targets.label).long(),
-        score=ordered(targets.score),
-        correct=None if targets.correct is None else ordered(targets.correct),
-        truth=None if targets.truth is None else _reordered(targets.truth, order),
-    )
+    given = {field.name: getattr(targets, field.name) for field in fields(targets)}
+    ordered = {
+        name: x.to(order.device)[order] for name, x in given.items() if isinstance(x, Tensor)
+    }
+    ordered |= {name: ordered[name].long() for name in ("sample", "label")}
+    truth = None if targets.truth is None else _reordered(targets.truth, order)
+    return replace(targets, **ordered, truth=truth)  # type: ignore[arg-type]
 
 
 def backward_passes(

@@ -52,6 +52,7 @@ class ErrorModel:
         error_rate = known.mean() + hidden_error + 0.5 / len(rows)
         prior = cls.from_softmax(scores, _temperature(log_odds, error_rate))
         features = prior._features(rows, scores)
+        prior = replace(prior, weights=_padded(prior.weights, features))
         expected = expit(features @ prior.weights)
         targets = np.where(np.isnan(is_wrong), expected, trust * known + (1 - trust) * expected)
         weights = _logistic(features, targets, prior.weights)
@@ -65,7 +66,8 @@ class ErrorModel:
 
     def __call__(self, rows: Rows, scores: np.ndarray) -> np.ndarray:
         """The chance that each row's prediction is wrong."""
-        confused = expit(self._features(rows, scores) @ self.weights)
+        features = self._features(rows, scores)
+        confused = expit(features @ _padded(self.weights, features))
         log_odds = _FOREIGN_AT_THRESHOLD + _FOREIGN_SLOPE * (self._strangeness(scores) - 1)
         # Most foreign inputs have their best output outside, so this is a likelihood ratio.
         foreign = expit(log_odds - rows.is_outside * np.log(self.outside_share))
@@ -78,10 +80,17 @@ class ErrorModel:
     def _features(self, rows: Rows, scores: np.ndarray) -> np.ndarray:
         measures = [rows.column(name) for name in ("log_odds", "lead", "normalised_logit")]
         strangeness = self._strangeness(scores).clip(-2, 2)
-        return np.column_stack([np.ones(len(rows)), *measures, strangeness, rows.is_outside])
+        features = [np.ones(len(rows)), *measures, strangeness, rows.is_outside]
+        cues = [rows.column("cues")] if rows.table.has("samples/cues") else []
+        return np.column_stack(features + cues)
 
     def state(self) -> dict[str, Any]:
         return dict(vars(self))
+
+
+def _padded(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """A task's own cues have no weight until errors have given them one."""
+    return np.pad(weights, (0, features.shape[1] - len(weights)))
 
 
 def _temperature(log_odds: np.ndarray, error_rate: float) -> float:

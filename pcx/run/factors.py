@@ -33,6 +33,7 @@ class ClassFactors:
     directions: np.ndarray | None = None  # with `emphasis`, a `Dictionary`
     emphasis: np.ndarray | None = None
     concepts: np.ndarray | None = None  # or else those of the user's basis
+    baseline: np.ndarray | None = None  # (factors + 1,) the relevance at a regression's reference
     # What a machine has made of them.
     names: list[str] | None = None  # "" where it has abstained
     named_by: str = ""
@@ -85,6 +86,9 @@ class ClassFactors:
             presence=self.presence[:, order],
             directions=None if self.directions is None else self.directions[order],
             concepts=None if self.concepts is None else self.concepts[order],
+            baseline=None if self.baseline is None else self.baseline[[*order, -1]],
+            is_context=None if self.is_context is None else [self.is_context[k] for k in order],
+            context_shares=None if self.context_shares is None else self.context_shares[order],
         )
 
     def are_same_as(self, other: "ClassFactors") -> bool:

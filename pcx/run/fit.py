@@ -77,7 +77,8 @@ class Fit:
         progress: bool = False,
     ) -> Self:
         """Fit and calibrate `prototypes` and `score`. `given_groups` has an entry for each row."""
-        rows, tests, folder = store.rows(layers), CombinedScore(prototypes), None
+        rows, folder = store.rows(layers), None
+        tests = CombinedScore(prototypes, needs_prototypes=not store.fingerprint.get("task"))
         groups = dependent_rows(rows, given_groups)
         if len(store) * store.n_concepts(layers) > IN_MEMORY_VALUES:
             key = xxhash.xxh3_64(repr((store.id, layers, prototypes.get_params())).encode())

@@ -52,7 +52,7 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
             "samples": samples,
             "used": used,
             "prototypes": counts,
-            "note": [_note(int(used[c]), counts[c], asked.get(c)) for c in range(total)],
+            "note": [_note(int(used[c]), counts[c], asked.get(c), fit) for c in range(total)],
         }
     )
     classes = classes[(samples > 0) | (total <= 2 * np.count_nonzero(samples))]
@@ -64,8 +64,9 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
         what = "confirmed by the labels" if store.fingerprint.get("task") else "predicted correctly"
         basis = f"{store.is_correct[labelled].mean():.1%} {what}"
     calibration = fit.calibration
+    task = "" if store.task_name in ("classification", "custom") else f" for {store.task_name}"
     lines = [
-        f"PCX at {layers} ({concepts:,} concepts, {store.fingerprint['composite']}): "
+        f"PCX{task} at {layers} ({concepts:,} concepts, {store.fingerprint['composite']}): "
         f"{sum(counts):,} prototypes in {len(mixtures):,} of {total:,} classes",
         f"{_size(store)}, {basis}",
         f"False-alarm rate {100 * rate:g}%, from {len(calibration.scores):,} "
@@ -92,9 +93,10 @@ def _size(store: RelevanceStore) -> str:
     return f"{samples} with {len(store):,} targets" if store.fingerprint.get("task") else samples
 
 
-def _note(used: int, count: int, asked: int | str | None) -> str:
+def _note(used: int, count: int, asked: int | str | None, fit: Fit) -> str:
     if not used:
-        return "no usable sample: its predictions are flagged"
+        fate = "flagged" if fit.tests.needs_prototypes else "judged without prototypes"
+        return f"no usable sample: its predictions are {fate}"
     if used < FEW_SAMPLES:
         return "few samples: one broad prototype"
     if asked is None or isinstance(asked, str) or count >= asked:

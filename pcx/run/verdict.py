@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from pcx.data.classes import NO_CLASS
 from pcx.data.labels import NO_LABEL
 from pcx.data.rows import Rows
 from pcx.errors import PCXError
@@ -35,8 +36,8 @@ def judge(
     labels, vectors, found = rows.prediction, rows.relevance, fit.assess(rows)
     if fit.score is None:
         reasons = fit.tests.reasons(found.tests, fit.is_held_out)
-        has_prototypes = found.match.prototype != NO_PROTOTYPE
-        reasons = np.where(has_prototypes, reasons, "the predicted class has no prototypes")
+        lacks_prototypes = (found.match.prototype == NO_PROTOTYPE) & fit.tests.needs_prototypes
+        reasons = np.where(lacks_prototypes, "the predicted class has no prototypes", reasons)
     else:
         reasons = np.full(len(rows), f"strange by the score {fit.score.title}")
     reasons = np.where(labels != NO_LABEL, reasons, "the input gives NaN or infinite values")
@@ -45,12 +46,14 @@ def judge(
     prototype_names, marks = fit.notes.of_samples(labels, found.match.prototype)
     unknown = np.full(len(rows), np.nan)
     has_certainty = rows.table.has("samples/log_odds")  # a store of format version 1 has not
+    has_confidence = has_certainty and rows.value is None
+    names = ["" if name == NO_CLASS else name for name in names]
     return Prediction(
         index=rows.index,
         file=np.full(len(rows), None) if files is None else files,
         label=labels,
         class_name=np.array([names[label] if label >= 0 else "" for label in labels], object),
-        confidence=expit(rows.column("log_odds").astype(float)) if has_certainty else unknown,
+        confidence=expit(rows.column("log_odds").astype(float)) if has_confidence else unknown,
         p_error=fit.error_model(rows, found.scores) if has_certainty else unknown,
         outside_output=rows.column("outside_output") if has_certainty else np.full(len(rows), -1),
         prototype=found.match.prototype,
@@ -63,6 +66,10 @@ def judge(
         reason=np.where(is_outlier, reasons, "").astype(object),
         relevance=vectors,
         tests=found.tests,
+        target=rows.number if not fit.tests.needs_prototypes else None,
+        value=rows.value,
+        input_box=rows.box,
+        mask=rows.mask,
         test_names=tuple(fit.tests.names),
         calibration=fit.calibration.kind,
     )

@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+TASK_COLUMNS = "head/task "  # the start of the names of what a task has learned
+
 # What must be the same for stored vectors to be reused. Errors quote its keys.
 Fingerprint = TypedDict(
     "Fingerprint",
@@ -10,7 +12,8 @@ Fingerprint = TypedDict(
         "layers": list[str],
         "concept_axes": list[int],
         "concepts": dict[str, str] | None,  # by layer, where they are not channels
-        "task": NotRequired[str | None],  # None for classification
+        "task": NotRequired[str | None],  # None where each sample has one row
+        "centres": NotRequired[str | None],  # how those of an embedding were made
         "outputs": str | bool | None,
         "composite": str,
         "precision": str,
@@ -28,6 +31,7 @@ class Description(TypedDict):
     """What the inputs and the classes were like."""
 
     class_names: list[str]
+    task: NotRequired[dict[str, Any] | None]  # the name and settings of a built-in one
     folders: NotRequired[list[str] | None]
     columns: NotRequired[list[str] | None]  # of a DataFrame
     depths: NotRequired[list[str]]

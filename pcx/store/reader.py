@@ -19,7 +19,7 @@ from pcx.errors import StoreError
 from pcx.store.arrays import checked
 from pcx.store.checksums import read_column, seal_columns
 from pcx.store.files import COLUMN_GROUPS, STORE_GROUPS, copy_additions, reading
-from pcx.store.metadata import Description, Fingerprint, checksum_column
+from pcx.store.metadata import TASK_COLUMNS, Description, Fingerprint, checksum_column
 from pcx.support.files import ScratchFolder
 from pcx.support.limits import MAX_CLASSES, MAX_CONCEPTS, MAX_INPUT_VALUES
 
@@ -195,6 +195,17 @@ class RelevanceStore(Table):
     def concept_axis(self, layer: str) -> int:
         """Give the axis of a layer's output that holds its concepts."""
         return self.fingerprint["concept_axes"][self.layers.index(self.layer_names(layer)[0])]
+
+    @property
+    def task_name(self) -> str:
+        """The name of a built-in task, or else "custom"."""
+        unnamed = "custom" if self.fingerprint.get("task") else "classification"
+        return (self.description.get("task") or {"name": unnamed})["name"]
+
+    def learned_by_task(self) -> Columns:
+        """Read what a built-in task has taken from the training data."""
+        names = (name for name in self._columns if name.startswith(TASK_COLUMNS))
+        return {name.removeprefix(TASK_COLUMNS): self.read(name) for name in names}
 
     def has(self, name: str) -> bool:
         """Say whether there is a column of this name."""

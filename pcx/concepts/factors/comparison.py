@@ -9,6 +9,7 @@ from pcx.concepts.factors import wording
 from pcx.concepts.factors.factors import Factors
 from pcx.concepts.factors.wording import FactorName
 from pcx.data.batches import Inputs
+from pcx.model.focus import Focus
 from pcx.run.members import Members
 
 USUAL, MORE, LESS = "as usual", "more than usual", "less than usual"
@@ -58,8 +59,10 @@ class FactorComparison(NamedTuple):
         return lines or ["No factor counts clearly more or less than usual."]
 
 
-def compare(factors: Factors, inputs: Inputs, members: Members, prototype: int) -> FactorComparison:
-    found, use = factors.of(members.label), factors.on_input(inputs, members.label)
+def compare(
+    factors: Factors, inputs: Inputs, focus: Focus, members: Members, prototype: int
+) -> FactorComparison:
+    found, use = factors.of(members.label), factors.on_input(inputs, focus)
     means, names = found.by_prototype(members)[:, :-1], factors.names(members.label)
     residuals = found.shares[:, :-1] - means[members.prototype[found.sample]]
     difference = use.shares[:-1] - means[prototype]

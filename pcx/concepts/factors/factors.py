@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -23,8 +24,10 @@ from pcx.data.display import Picture
 from pcx.data.tokens import Passage
 from pcx.errors import DataError, UnsupportedOperationError
 from pcx.model.concept_model import ConceptModel
+from pcx.model.focus import Focus
 from pcx.model.grid import input_positions, resized
 from pcx.model.stored import can_explain
+from pcx.prototypes.crossfit import FEW_SAMPLES
 from pcx.run.factors import ClassFactors
 from pcx.run.fit import Fit
 from pcx.run.members import Members, members_of
@@ -83,21 +86,32 @@ class Factors:
 
     def of(self, label: int) -> ClassFactors:
         if label not in self.fit.factors:
-            source, members = self.training.source, self.members(label)
-            with self.model.unchanged():
-                factors = fit_factors(self._reader, source, self.store, members)
-            self.fit.factors[label] = factors
-            if self.training.are_texts and factors.has_grid:
-                names = self._commonest_words(label)
-                self.fit.factors[label] = replace(factors, names=names, named_by="words")
+            self._fit([label])
         return self.fit.factors[label]
 
-    def fit_all(self) -> list[int]:
-        """Fit the factors of every class that has prototypes, and give those labels."""
+    def _fit(self, labels: Iterable[int]) -> None:
+        source, classes = self.training.source, map(self.members, labels)
+        with self.model.unchanged():
+            for label, factors in fit_factors(self._reader, source, self.store, classes):
+                self.fit.factors[label] = factors
+                if self.training.are_texts and factors.has_grid:
+                    names = self._commonest_words(label)
+                    self.fit.factors[label] = replace(factors, names=names, named_by="words")
+
+    def listed(self) -> list[int]:
+        """The classes whose factors are fitted unasked. A few boxes say little, and cost much."""
         labels = list(self.fit.prototypes.mixtures_)
-        missing = [label for label in labels if label not in self.fit.factors]
-        for label in progress_bar("Finding factors", self.model.progress, missing):
-            self.of(label)
+        if not self.store.has("samples/box"):
+            return labels
+        sizes = np.bincount(self.store.targets[self.fit.usable(self.store)])
+        fewest = min(FEW_SAMPLES, sizes.max())
+        return [label for label in labels if sizes[label] >= fewest or label in self.fit.factors]
+
+    def fit_all(self) -> list[int]:
+        """Fit the factors of every listed class, and give those labels."""
+        labels = self.listed()
+        if missing := [label for label in labels if label not in self.fit.factors]:
+            self._fit(progress_bar("Finding factors", self.model.progress, missing))
         return labels
 
     def fit_for_saving(self) -> None:
@@ -228,30 +242,32 @@ class Factors:
             for row, picture, kept in zip(rows, pictures(rows), maps, strict=True)
         ]
 
-    def on_input(self, inputs: Inputs, label: int) -> InputFactors:
-        """Share one input's relevance for a class among its factors."""
-        factors = self.of(label)
+    def on_input(self, inputs: Inputs, focus: Focus) -> InputFactors:
+        """Share one target's relevance among the factors of its class."""
+        assert focus.label is not None
+        factors = self.of(focus.label)
         reader = Reader(self.model, factors.layer, factors.has_grid)
         with self.model.unchanged():
-            reading, engine = reader(inputs, label), self.model.engine(inputs)
-            use = reading.use(basis_of(factors, reader.find_layer(inputs)))
+            reading, engine = reader(inputs, [0], [focus]), self.model.engine(inputs)
+            use = reading.use(basis_of(factors, reader.find_layer(inputs)), factors.baseline)
         if reading.grid is None:
             return InputFactors(use.shares[0].numpy(), None)
         coarse = use.relevance[0].numpy()
         maps = resized(coarse, input_positions(engine, inputs))
         return InputFactors(use.shares[0].numpy(), maps * (coarse.size / maps.size))
 
-    def maps(self, inputs: Inputs, label: int) -> np.ndarray:
+    def maps(self, inputs: Inputs, focus: Focus) -> np.ndarray:
         """Each factor's map. Where the layer has no places, relevance is traced to the input."""
-        factors = self.of(label)
-        maps = self.on_input(inputs, label).maps if factors.has_grid else None
+        assert focus.label is not None
+        factors = self.of(focus.label)
+        maps = self.on_input(inputs, focus).maps if factors.has_grid else None
         if maps is not None:
             return maps
         extractor = self.model.extractor(inputs)
         with self.model.propagation(inputs, [factors.layer]) as propagation:
             found = propagation.layers[factors.layer]
             layer = replace(found, basis=basis_of(factors, found), definition=None)
-            weights = extractor.output_weights(propagation.trace, label)
+            weights = extractor.output_weights(propagation.trace, focus)
             masks = ({layer: propagation.mask(layer, k)} for k in range(len(factors)))
             return np.array([propagation.heatmap(weights, m)[0].cpu().numpy() for m in masks])
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from pcx.concepts.factors.dictionary import fit_dictionary
 from pcx.concepts.factors.fitting import draw_positions
 from pcx.concepts.factors.reading import Reader, Reading, engine_of, read_layers
-from pcx.data.batches import Inputs
+from pcx.data.batches import Inputs, main_input
 from pcx.model.concept_model import ConceptModel
+from pcx.model.focus import Focus
 from pcx.model.grid import follows_input, grid_of, input_positions
 from pcx.relevance.engine import normalise
 from pcx.relevance.layers import Layer, Layers
@@ -36,7 +37,9 @@ def choose_reader(model: ConceptModel, trials: Sequence[tuple[Inputs, int]]) -> 
         model.find_layers(engine),
         key=lambda x: (x.basis is not None, _has_positions(x), order.get(x.site, 0)),
     )
-    if layer.basis is None:
+    if layer.basis is None and engine.kind != "flat":
+        layer = _map_for_regions(engine.layers, layer)
+    elif layer.basis is None:
         if not _has_positions(layer) and engine.layers.has_default:
             layer = next(filter(_has_positions, engine.layers.defaults()), layer)
         if len(layer.shape) == 3 and layer.axis == 2:
@@ -52,13 +55,23 @@ def _has_positions(layer: Layer) -> bool:
     return math.prod(layer.shape) > per_position
 
 
+def _map_for_regions(layers: Layers, layer: Layer) -> Layer:
+    """Queries have no place, and each level of a pyramid serves only boxes of some sizes."""
+    shared = layers.last_shared_map()
+    if shared is None:
+        return layer
+    order = list(layers.all)
+    return shared if layer.bypassed or order.index(layer.site) > order.index(shared.site) else layer
+
+
 def _best_block(model: ConceptModel, trials: Sequence[tuple[Inputs, int]], top: Layer) -> Layer:
     """Below a class token, find the late block at which trial factors leave out the least."""
     engine = engine_of(model, trials[0][0])
     blocks = [top, *_late_blocks(engine.layers, top)]
     losses: list[np.ndarray] = []
     for inputs, label in trials:
-        read = read_layers(model, inputs, label, blocks)
+        samples = range(len(main_input(inputs)))
+        read = read_layers(model, inputs, samples, [Focus(label)] * len(samples), blocks)
         collector = read[0][1].norm(dim=1).argmax(1, keepdim=True)
         collected = [_excess_share(*pair, collector) for pair in read]
         if len(blocks) == 1 or (not losses and collected[0] <= _SPREAD_ENOUGH):

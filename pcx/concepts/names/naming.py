@@ -67,14 +67,10 @@ class Names:
             plain = plain_word(embeddings[0], shares, vocabulary, own[label])
             context = view.context_shares[vocabulary.kinds[plain]]
             names, is_context = name_factors(embeddings, context, plain, vocabulary, own[label])
-            self._fit.factors[label] = replace(
-                factors,
-                names=names,
-                named_by=title,
-                is_context=is_context,
-                context_shares=context,
-                embeddings=embeddings[0],
-            )
+            factors = replace(factors, names=names, named_by=title, embeddings=embeddings[0])
+            if not self._store.has("samples/box"):  # a box itself says what its context is
+                factors = replace(factors, is_context=is_context, context_shares=context)
+            self._fit.factors[label] = factors
         self._fit.naming = {
             "encoder": title,
             "words": words,

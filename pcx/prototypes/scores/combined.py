@@ -37,6 +37,9 @@ class CombinedScore:
     strange somewhere. A test that depends on the class counts as far as it can be trusted; with
     `in_full`, as after a held-out calibration, every test counts in full.
 
+    A row whose class has no prototypes is flagged if the score `needs_prototypes`. Otherwise, as
+    suits the many rare classes of a detector, the other tests judge it.
+
     The columns of `tests` are the relevance, then each depth, then the input's statistics.
     """
 
@@ -47,8 +50,11 @@ class CombinedScore:
     covariance: np.ndarray  # of those tests
     hidden_error: float  # known only to the object that was fitted
 
-    def __init__(self, prototypes: ClassPrototypes | None = None) -> None:
+    def __init__(
+        self, prototypes: ClassPrototypes | None = None, needs_prototypes: bool = True
+    ) -> None:
         self.prototypes = prototypes or ClassPrototypes()
+        self.needs_prototypes = needs_prototypes
 
     @property
     def names(self) -> list[str]:
@@ -78,7 +84,7 @@ class CombinedScore:
         self._fit_trust(rows, disagreements)
         raw = np.column_stack([*columns, rows.column("statistics")] if names else columns)
         self._fit_scale(raw)
-        tests = self._standardised(raw)
+        tests = self._standardised(raw, rows)
         averaged = np.nan_to_num(tests[:, : len(self.trust)] * (tests[:, :1] < UNSCORED))
         self.covariance = averaged.T @ averaged / len(averaged)
         return tests
@@ -94,7 +100,7 @@ class CombinedScore:
             columns.append(neighbours.nearest(_points(rows, name)).log_distance)
         if self.depths:
             columns.append(rows.column("statistics"))
-        return self._standardised(np.column_stack(columns))
+        return self._standardised(np.column_stack(columns), rows)
 
     def combined(self, tests: np.ndarray, in_full: bool = False) -> np.ndarray:
         """One outlier score for each row of `tests`."""
@@ -135,7 +141,9 @@ class CombinedScore:
         if not self.depths:
             self.trust, self.hidden_error = np.ones(1), 0.0
             return
-        trust, names = trust_in_predictions(rows.column("lead")), list(self.depths)
+        # A regression has no boundary between classes that memorised samples could crowd at.
+        is_regression, names = rows.table.has("samples/value"), list(self.depths)
+        trust = 1.0 if is_regression else trust_in_predictions(rows.column("lead"))
         by_depth = [max(trust, trust_in_features(share)) for share in disagreements]
         # The input and the first hidden depth lie too far from the labels to be distorted.
         by_depth[0] = 1.0
@@ -154,20 +162,22 @@ class CombinedScore:
         smallest[-len(STATISTICS)] *= np.exp(np.median(raw[:, 1 - len(STATISTICS)]))  # the mean's
         self.spread = np.maximum(known.std(0).filled(1), smallest)
 
-    def _standardised(self, raw: np.ndarray) -> np.ndarray:
+    def _standardised(self, raw: np.ndarray, rows: Rows) -> np.ndarray:
         if not self.depths:
             return raw
         tests = np.nan_to_num((raw - self.centre) / self.spread).clip(-1e6, 1e6)
         # Memorising inflates the relevance test, which must not drown the others then.
         excess = np.maximum(tests[:, 0] - _LARGEST_RELEVANCE, 0)
         tests[:, 0] += np.log1p(excess) - excess
-        tests[raw[:, 0] >= UNSCORED, 0] = UNSCORED
+        is_lost = self.needs_prototypes | (rows.prediction < 0)
+        tests[:, 0] = np.where(raw[:, 0] >= UNSCORED, UNSCORED * is_lost, tests[:, 0])
         return tests
 
     def state(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name) for name in ("centre", "spread", "trust", "covariance")}
         depths = {str(place): each.state() for place, each in enumerate(self.depths.values())}
-        return {"names": list(self.depths), "depths": depths, **arrays}
+        named = {"names": list(self.depths), "needs_prototypes": self.needs_prototypes}
+        return named | {"depths": depths, **arrays}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any] | None, prototypes: ClassPrototypes) -> Self:
@@ -178,6 +188,7 @@ class CombinedScore:
         if state is not None:
             for place, name in enumerate(state["names"]):
                 score.depths[name] = Neighbours.from_state(state["depths"][str(place)])
+            score.needs_prototypes = bool(state.get("needs_prototypes", True))
             score.centre, score.spread = state["centre"], state["spread"]
             score.trust, score.covariance = state["trust"], state["covariance"]
         return score

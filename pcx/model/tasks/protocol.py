@@ -1,12 +1,12 @@
-"""What is explained: the targets in a model's output."""
+"""The targets in a model's output, and what lists them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from pcx.data.labels import CONTRADICTED, NO_LABEL
 from pcx.errors import PCXError
 
 
@@ -29,6 +29,16 @@ class Targets:
     truth : Targets, optional
         In place of `correct`: the same rows, each with the class that the data gives it (-1 for
         none) and that class's score. The audit needs this to find wrong labels.
+    log_odds : Tensor of shape (rows,), optional
+        How sure the model is of the row. By default `score`.
+    cues : Tensor of shape (rows, cues), optional
+        Further numbers that may tell a wrong row, for `p_error`.
+    value : Tensor of shape (rows,), optional
+        The number that the model predicts.
+    box : Tensor of shape (rows, 4), optional
+        Where the target is: x1, y1, x2, y2 as shares of the input's width and height.
+    mask : Tensor of bool, of shape (rows, height, width), optional
+        Its pixels, on any grid over the input.
     """
 
     sample: Tensor
@@ -36,6 +46,11 @@ class Targets:
     score: Tensor
     correct: Tensor | None = None
     truth: "Targets | None" = None
+    log_odds: Tensor | None = None
+    cues: Tensor | None = None
+    value: Tensor | None = None
+    box: Tensor | None = None
+    mask: Tensor | None = None
 
 
 @runtime_checkable
@@ -64,31 +79,30 @@ class Task(Protocol):
         """
 
 
-class Classification:
-    """One target for each sample: the class with the highest logit."""
+@dataclass(frozen=True, eq=False)
+class BuiltIn:
+    """A task of pcx's own. A run file holds all its fields.
 
-    def targets(self, outputs: Tensor, labels: Tensor | None) -> Targets:
-        """List each sample's prediction, and with labels its true class."""
-        samples = torch.arange(len(outputs), device=outputs.device)
-        predicted = outputs.argmax(1)
-        truth = None
-        if labels is not None:
-            truth = Targets(samples, labels, outputs[samples, labels.clamp_min(0)])
-        return Targets(samples, predicted, outputs[samples, predicted], truth=truth)
+    Those in its `repr` are settings. The others are filled in from the training data.
+    """
 
+    name: ClassVar[str]
+    reads: ClassVar[str] = "flat"  # the kind of the model's output, as `Engine.kind` names it
 
-def task_of(given: "str | Task | None") -> Task:
-    """The task that `task=` stands for."""
-    if given is None or given in ("auto", "classification"):
-        return Classification()
-    if isinstance(given, type) or not isinstance(given, Task):
-        raise PCXError(
-            "task must be 'auto', 'classification' or an object with a method "
-            f"targets(outputs, labels), not {given!r}. Of a class, pass an instance."
-        )
-    return given
+    def targets(self, outputs: Any, labels: Tensor | None) -> Targets:
+        """List the decisions in one batch."""
+        raise NotImplementedError
 
 
-def task_class_names(task: Task) -> Sequence[str] | None:
-    """The names of a task's own classes; None if its classes are the model's outputs."""
-    return getattr(task, "class_names", None)
+def verdict_of_labels(
+    sample: Tensor, label: Tensor, score: Tensor, is_right: Tensor, is_known: Tensor
+) -> Targets:
+    """The `truth` of rows that the labels confirm, contradict or say nothing about."""
+    judged = torch.where(is_right, label, CONTRADICTED)
+    return Targets(sample, torch.where(is_known, judged, NO_LABEL), score)
+
+
+def require_share(name: str, value: Any) -> None:
+    """Refuse a setting that does not lie between 0 and 1."""
+    if not (isinstance(value, int | float) and 0 <= value <= 1):
+        raise PCXError(f"{name} must lie between 0 and 1, not {value!r}.")
