@@ -51,7 +51,7 @@ class DataYaml:
 
     def images(self, split: str) -> list[Path]:
         """List the images of "train" or "test", or none if there is no such split."""
-        places = next(filter(None, map(self.entries.get, _SPLITS[split])), [])
+        places: Any = next(filter(None, map(self.entries.get, _SPLITS[split])), [])
         files: list[Path] = []
         for entry in places if isinstance(places, list) else [places]:
             place = self._find(str(entry), self.path)

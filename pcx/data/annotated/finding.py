@@ -44,7 +44,7 @@ def read_given(path: Path, kind: str, images: Images, count: int) -> BoxTable | 
             f"for {image}. Name them after the images, in the same subfolders or in none."
         )
     if kind == "boxes":
-        return read_yolo(found, count, config and DataYaml.read(config))
+        return read_yolo(found, count, DataYaml.read(config) if config else None)
     folders, own = {file.parent for file in found.values()}, set(map(Path, images.values()))
     is_beside = not folders.isdisjoint(file.parent for file in own)
     others = list(found.values()) if is_beside else [f for f in files if f.parent in folders]

@@ -119,7 +119,7 @@ class MaskFiles:
         are_trimaps = "trimaps" in (folder.name.lower() for folder in first.parents[:2])
         names = names_near(first.parent, ("mask_classes.csv", "classes.txt"), int(are_trimaps))
         order = np.random.default_rng(0).permutation(len(others))[: 4 * MASKS_FOR_CODING]
-        binary = are_binary(_read(others[place]) for place in order)
+        binary = are_binary(_read(others[place]) for place in order.tolist())
         return cls({index: str(file) for index, file in files.items()}, binary, are_trimaps, names)
 
     def digest(self, index: int) -> int:

@@ -59,7 +59,8 @@ def in_standard_places(
     by_folder: dict[str, dict[int, str]] = defaultdict(dict)
     for index, image in images.items():
         by_folder[os.path.dirname(os.path.abspath(image))][index] = image
-    found, listed = {}, []
+    found: dict[int, Path] = {}
+    listed: list[Path] = []
     for folder, some in by_folder.items():
         if twin := _twin(Path(folder), name):
             files = sorted(file for file in twin.iterdir() if file.suffix.lower() in suffixes)

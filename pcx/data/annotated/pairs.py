@@ -28,7 +28,7 @@ def ready_to_collate(sample: Any) -> Any:
     """Collating would forget the format of boxes, and fail on some of what lies beside them."""
     if not has_boxes(sample):
         return sample
-    target = {"boxes": [], "labels": []} | dict(sample[1])
+    target: dict[str, Any] = {"boxes": [], "labels": []} | dict(sample[1])
     target["boxes"] = as_corners(target["boxes"])
     keys = ("boxes", "labels", "iscrowd")
     return sample[0], {key: as_array(target[key]) for key in keys if key in target}
