@@ -55,7 +55,7 @@ def _has_no_object_column(model: nn.Module, inputs: Inputs, columns: int) -> boo
     if not isinstance(inputs, Tensor) and "input_ids" in inputs:  # a column for each prompt
         return False
     configs = (getattr(module, "config", None) for module in model.modules())
-    classes = next((each.num_labels for each in configs if hasattr(each, "num_labels")), None)
+    classes = next(filter(None, (getattr(each, "num_labels", 0) for each in configs)), None)
     if classes not in (columns, columns - 1):
         raise ModelError(
             f"The detector has {columns} logits for each box, and no config.num_labels tells "

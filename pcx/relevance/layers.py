@@ -230,8 +230,11 @@ class Layers:
             return layer.positions > 1
         if layer.arrangement != AS_RETURNED:
             return False
-        by_candidate = self._kind == "boxes" and layer.positions == self._scores_shape[1]
-        return len(layer.shape) == 4 or (layer.positions > 1 and not by_candidate)
+        if len(layer.shape) == 4 and layer.axis == 1:
+            return True
+        lengths = [n for i, n in enumerate(layer.shape) if i not in (layer.batch_axis, layer.axis)]
+        by_candidate = self._kind == "boxes" and self._scores_shape[1] in lengths
+        return layer.positions > 1 and not by_candidate
 
     def _dense_carriers(self, paths: Paths, nodes: dict[Site, Node]) -> list[Layer]:
         """The last map that all paths cross, or else the levels of a pyramid above it."""
@@ -241,12 +244,12 @@ class Layers:
         grids = [layer for layer in above if len(layer.shape) == 4]
         # A level may feed the next, and then only its copy at a module's end is parallel to that.
         outermost = [x for x in grids if x.name.endswith("]")]
+        cuts = []
         for candidates in (grids, outermost, above):
             cut = paths.parallel_cut([nodes[x.site] for x in candidates]) if candidates else ()
-            levels = [layer for site, layer in self._by_site.items() if nodes[site] in cut]
-            if len({layer.positions for layer in levels}) > 1 or (levels and not shared):
-                return levels
-        return [shared] if shared else []
+            cuts.append([layer for site, layer in self._by_site.items() if nodes[site] in cut])
+        levels = max(cuts, key=_sizes)
+        return [shared] if shared and _sizes(levels) < 2 else levels
 
     def _merit(self, layer: Layer, order: dict[Site, int]) -> tuple[int, ...]:
         """Of several modules that return one tensor, the outermost is named.
@@ -344,6 +347,10 @@ class Layers:
         close = difflib.get_close_matches(name, list(self._modules), cutoff=0.5)
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise ModelError(f"The model has no layer {name!r}.{hint} pcx.check lists all layers.")
+
+
+def _sizes(layers: list[Layer]) -> int:
+    return len({layer.positions for layer in layers})
 
 
 def _with_basis(layer: Layer, basis: ConceptBasis) -> Layer:

@@ -93,6 +93,7 @@ def _two_stages(
         count = _FEW_PROPOSALS if IS_SMALL_PASS.get() else max(1, *map(len, proposals))
         proposals = [each[:count].float() for each in proposals]
         padded = [_padded(each, count) for each in proposals]
+    features = {name: x.float() for name, x in features.items()}  # as roi_align needs them
     logits, offsets = heads.box_predictor(
         heads.box_head(heads.box_roi_pool(features, padded, sizes))
     )

@@ -390,3 +390,14 @@ def test_frozen_batch_norm_is_folded_in_the_copy_alone(x):
         torch.testing.assert_close(trace.scores, model(x[:, :, :size]).logits)
     assert len(engine.network.folds._active) == 1
     assert "forward" not in vars(norm)
+
+
+def test_stacked_queries_are_no_map(x):
+    backbone = hf.ResNetConfig(**BACKBONE, out_features=["stage1", "stage2"])
+    config = hf.DeformableDetrConfig(backbone_config=backbone, num_feature_levels=2, **SMALL)
+    engine = Engine(hf.DeformableDetrForObjectDetection(config), x)
+    assert engine.layers.default().positions == 96 + 24
+
+
+def test_proposals_in_half_precision(x):
+    assert totals(Engine(rcnn(), x, precision="bfloat16"), x)[0].all()
