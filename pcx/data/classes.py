@@ -356,7 +356,7 @@ def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | N
     known, given = list(known or ()), list(given or ())
     remedy = "Give both sets the same class folders; they may be empty."
     for label, name in enumerate(given):
-        if known[label : label + 1] != [name] and name in known:
+        if name and known[label : label + 1] != [name] and name in known:
             raise DataError(
                 f"The class {name!r} has the label {label} in this data, but had "
                 f"{known.index(name)}. {remedy}"
@@ -364,7 +364,7 @@ def require_same_numbering(known: Sequence[str] | None, given: Sequence[str] | N
     if set(known).isdisjoint(given):  # the classes are called in another way, such as by ids
         return
     for label, (old, new) in enumerate(zip(known, given, strict=False)):
-        if old != new:
+        if old and new and old != new:  # COCO leaves some numbers unused
             raise DataError(f"The label {label} is {new!r} in this data, but was {old!r}. {remedy}")
 
 

@@ -458,9 +458,8 @@ class InMemory(Indexed):
 
     def load(self, indices: Sequence[int] | np.ndarray) -> Batch:
         rows = np.asarray(indices)
-        labels: Any = None if self._labels is None else self._labels[rows]
-        if self.annotation_kind:
-            labels = torch.from_numpy(labels)
+        given = None if self._labels is None else self._labels[rows]
+        labels = torch.as_tensor(given) if self.annotation_kind else given
         is_range = len(rows) and (np.diff(rows) == 1).all()
         which = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows.astype(int))
         return Batch(take(self._inputs, which), labels, rows)

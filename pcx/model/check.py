@@ -87,7 +87,9 @@ def check(
         {
             "layer": layer.name,
             "type": type(engine.network.modules[layer.site.module]).__name__,
-            "shape": tuple(n for i, n in enumerate(layer.shape) if i != layer.batch_axis),
+            "shape": tuple(
+                n for i, n in enumerate(trace.recorded[layer.site].shape) if i != layer.batch_axis
+            ),
             "concepts": layer.concepts,
             "share": float((concepts.totals * logits.sign()).sum() / logits.abs().sum()),
             "bypassed": layer.bypassed,

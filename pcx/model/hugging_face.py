@@ -130,7 +130,7 @@ def _backbone(name: str, checkpoint: Checkpoint | None) -> nn.Module:
         # ViT would pass its class token through a random layer.
         model.pooler.dense = model.pooler.activation = nn.Identity()
     if model.config.model_type in TWO_TOWERS:
-        tower: Any = ImageTower(model)
+        tower = ImageTower(model)
         if checkpoint is None:  # tuned weights need not match the hub's text tower
             tower.text_tower = ("transformers", name)
         return tower

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcx.concepts.factors.context import Context
+from pcx.concepts.factors.context import clearest_users, context_shares
 from pcx.concepts.factors.dictionary import (
     MAX_FACTORS,
     Dictionary,
@@ -120,14 +120,12 @@ def _fit_class(
 
     basis, shares, relevance, likeness = basis_of(factors, layer), [], [], []
     baseline = reference.baseline(basis) if reference else None
-    context = Context(reader, source, store, members.rows[sample])
-    for rows, reading in readings():
+    for _, reading in readings():
         use = reading.use(basis, baseline)
         shares.append(use.shares.numpy())
         relevance += _without_padding(use.relevance, reading.is_real)
         likeness += _without_padding(use.likeness, reading.is_real)
-        context.measure(rows, reading, basis)
-    is_text, context_shares = reading.is_real is not None, context.shares()
+    is_text = reading.is_real is not None
     side = _REGION_SIDE if reading.is_local else None
     factors = replace(
         factors,
@@ -135,9 +133,16 @@ def _fit_class(
         relevance=_stacked(relevance, is_text, side),
         presence=_stacked(presence_of(likeness), is_text, side),
         baseline=baseline,
-        context_shares=context_shares,
-        is_context=None if context_shares is None else (context_shares > 0.5).tolist(),
     )
+    if reading.is_local:
+        chosen = members.rows[sample[clearest_users(factors.shares[:, :-1])]]
+        targets = (
+            (store.rows()[rows[place]], reading.take(np.array([place])))
+            for rows, reading in readings()
+            for place in np.flatnonzero(np.isin(rows, chosen))
+        )
+        outside = context_shares(reader, source, basis, targets)
+        factors = replace(factors, context_shares=outside, is_context=(outside > 0.5).tolist())
     return factors.largest_first(members)
 
 

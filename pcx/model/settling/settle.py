@@ -154,7 +154,8 @@ def _plain_rows(
     for batch, columns in model.run(source, work, "Finding ranges", extractor.engine.device):
         parts.append(columns)
         has_labels = labelled and batch.labels is not None
-        if has_labels and (given := label_tensor(batch, torch.device("cpu"))) is not None:
-            labels.append(as_numbers(given, outputs).double().numpy())
-    found = np.concatenate(labels) if len(labels) == len(parts) else None
-    return concatenated(parts), found
+        given = label_tensor(batch, torch.device("cpu")) if has_labels else None
+        unknown = np.full((len(batch.indices), outputs), np.nan)
+        labels.append(unknown if given is None else as_numbers(given, outputs).double().numpy())
+    found = np.concatenate(labels)
+    return concatenated(parts), None if np.isnan(found).all() else found
