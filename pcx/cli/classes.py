@@ -1,5 +1,6 @@
-"""The option `--classes`: which model output each folder stands for."""
+"""The options `--classes` and `--class-names`: which output a label means, and its name."""
 
+import os
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
@@ -36,8 +37,22 @@ def parse_classes(text: str | None, folders: list[str] | None) -> ClassOption:
             f"is no file {text}."
         )
     if not folders:
-        raise DataError("A --classes file maps folders, but the data has none. List the outputs.")
+        raise DataError(
+            "A --classes file maps folders, but the data has none. List the outputs, or pairs "
+            "such as cat=17."
+        )
     return _read_table(Path(text), folders)
+
+
+def parse_class_names(text: str | None) -> Path | list[str] | None:
+    """Read `cat,dog`, or the path of a file of names."""
+    if text is None or os.path.isfile(text):  # unlike pathlib, this takes a text of any length
+        return None if text is None else Path(text)
+    names = [name.strip() for name in text.split(",")]
+    looks_like_a_file = len(names) == 1 and (Path(text).suffix or os.sep in text)
+    if looks_like_a_file or not all(names):
+        raise DataError(f"--class-names takes names (cat,dog) or a file, but there is no {text}.")
+    return names
 
 
 def classes_for(text: str | None, folder: Path) -> list[int] | dict[str, int] | None:

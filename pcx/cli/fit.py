@@ -1,7 +1,8 @@
 """Commands that make a run and use it on new images."""
 
+from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -10,12 +11,42 @@ from pcx.errors import PCXError
 from pcx.support.outputs import Kind, holds_something
 from pcx.support.tables import PREDICTIONS
 
+if TYPE_CHECKING:
+    from pcx.results import Prediction
+
 
 def fit(
     model: options.Model,
-    data: Annotated[Path, Option(help="A folder for each class, or a .csv of files or texts.")],
+    data: Annotated[
+        Path,
+        Option(
+            help="A folder of images or of class folders, a .csv of files or texts with their "
+            "labels, a data.yaml or a COCO .json."
+        ),
+    ],
     out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
+    task: Annotated[
+        str,
+        Option(
+            help="classification, multilabel, regression, embedding, zero-shot, detection or "
+            "segmentation. By default it is told from the model and the labels."
+        ),
+    ] = "auto",
+    annotations: options.Annotations = None,
+    threshold: Annotated[
+        float | None, Option(help="The confidence from which a box or a label counts: 0.5.")
+    ] = None,
+    clusters: Annotated[
+        str | None, Option(help="For an embedding without labels: a number of groups, or auto.")
+    ] = None,
+    reference: Annotated[
+        str | None,
+        Option(help="For a regression: the value to explain against. By default the mean."),
+    ] = None,
+    tolerance: Annotated[
+        str | None, Option(help="For a regression: the largest error that counts as right.")
+    ] = None,
     layer: Annotated[
         list[str] | None, Option(help="By default the last feature map. May be repeated.")
     ] = None,
@@ -24,10 +55,12 @@ def fit(
     n_prototypes: Annotated[str, Option(help="For each class: a number, or auto.")] = "auto",
     classes: options.Classes = None,
     class_names: Annotated[
-        Path | None, Option(exists=True, help="A file with a name for each label.")
+        str | None,
+        Option(help="A name for each label: cat,dog or a file. A CLIP classifies by them."),
     ] = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="Fit by predicted class.")] = False,
     calibration: options.Calibration = None,
+    calibration_annotations: options.CalibrationAnnotations = None,
     false_alarm_rate: Annotated[float, Option(help="Share of ordinary images to flag.")] = 0.05,
     size: options.Size = None,
     mean: options.Mean = None,
@@ -48,35 +81,56 @@ def fit(
     from pcx.store.files import PCX_FILE
 
     options.require_output(out, PCX_FILE, data, calibration)
+    options.require_calibration_for(calibration_annotations, calibration)
+    if unlabelled and annotations is not None:
+        raise PCXError("Give --annotations or --unlabelled, not both.")
     if not (n_prototypes == "auto" or n_prototypes.isdecimal()):
         raise PCXError(f"--n-prototypes takes a number or 'auto', not {n_prototypes!r}.")
-    from pcx.cli.classes import parse_classes
+    from pcx.cli import tasks
+    from pcx.cli.classes import parse_class_names, parse_classes
     from pcx.estimator import PCX
     from pcx.model.concept_model import ConceptModel
     from pcx.support.files import side_file
 
+    given_names, device = parse_class_names(class_names), options.pick_device(device)
     network = options.open_model(model, weights, size, mean, std, value_range, bands)
+
+    @cache
+    def output_kind() -> str:
+        probe = ConceptModel(network, composite=composite, device=device)
+        return probe.engine(probe.open(data).example()).kind
+
+    chosen = tasks.parse_task(
+        task,
+        output_kind,
+        clusters=clusters,
+        reference=reference,
+        tolerance=tolerance,
+        threshold=threshold,
+    )
+    if size:
+        options.keep_whole_images(network, output_kind)
     source = ConceptModel(network).open(data)
-    mapping = parse_classes(classes, source.class_names)
+    mapping = parse_classes(classes, None if annotations else source.class_names)
     run = PCX(
         network,
         layer[0] if layer and len(layer) == 1 else layer or None,
+        task=chosen,
         score=score,
         composite=composite,
         n_prototypes="auto" if n_prototypes == "auto" else int(n_prototypes),
         classes=mapping.classes,
-        class_names=class_names or mapping.names,
+        class_names=given_names or mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
         store=side_file(out) if overwrite and holds_something(out) else out,
-        device=options.pick_device(device),
+        device=device,
         precision=precision,
         random_state=random_state,
         overwrite=overwrite,
         **options.backend(ray),
-    ).fit(source)
-    if calibration is not None:
-        run.calibrate(calibration)
+    ).fit(source, annotations)
+    tasks.calibrate(run, calibration, calibration_annotations)
     run.search_artifacts()
     run.save(out, overwrite=overwrite)
     options.add_names(run, out, names, encoder)
@@ -90,11 +144,14 @@ def update(
     model: options.RunModel = None,
     weights: options.Weights = None,
     classes: options.Classes = None,
+    annotations: options.Annotations = None,
     calibration: options.Calibration = None,
+    calibration_annotations: options.CalibrationAnnotations = None,
     device: options.Device = None,
     ray: options.Ray = None,
 ) -> None:
     """Fit a run again after images or classes were added. Only the new images are extracted."""
+    from pcx.cli import tasks
     from pcx.cli.classes import classes_for
     from pcx.store.files import PCX_FILE
     from pcx.store.runs import holds_run
@@ -102,6 +159,7 @@ def update(
     out = out or run
     a_run = Kind("a run", lambda path: PCX_FILE.recognises(path) and holds_run(path))
     options.require_output(out, a_run, data, calibration)
+    options.require_calibration_for(calibration_annotations, calibration)
     fitted = options.open_run(run, model, weights, device, None)
     is_in_place = out.exists() and out.samefile(run)
     if is_in_place and calibration is None and fitted.calibration_ == "held-out":
@@ -109,12 +167,11 @@ def update(
             f"{run} was calibrated on held-out images, which fitting again would undo. Give "
             "--calibration, or another --out."
         )
-    notes = fitted.fit_.notes
-    fitted.set_params(store=out, **options.backend(ray)).update(data, classes_for(classes, data))
+    notes, grown = fitted.fit_.notes, tasks.annotated_again(fitted, data, annotations)
+    fitted.set_params(store=out, **options.backend(ray)).update(grown, classes_for(classes, data))
     if is_in_place and len(fitted.fit_.notes) < len(notes):
         raise PCXError(f"That would drop names or marks from {run}. Write to another file: --out.")
-    if calibration is not None:
-        fitted.calibrate(calibration)
+    tasks.calibrate(fitted, calibration, calibration_annotations)
     fitted.search_artifacts()
     fitted.save(out)
     options.show(fitted, out)
@@ -134,7 +191,7 @@ def predict(
     bands: options.Bands = None,
     device: options.Device = None,
 ) -> None:
-    """Say for each image whether its prediction is an ordinary one."""
+    """Say for each image whether its prediction, or each of its boxes, is an ordinary one."""
     if out is not None:
         options.require_output(out, PREDICTIONS, run, data, *images)
     fitted = options.open_run(run, model, weights, device, data)
@@ -144,13 +201,24 @@ def predict(
     result = fitted.predict(images)
     if out is not None:
         result.to_csv(out)
-    strangest = result.to_frame().nlargest(10, "outlier_score")
-    sample = "file" if "file" in strangest else "index"
-    shown = strangest[
-        [sample, "class_name", "p_error", "prototype", "p_value", "is_outlier"]
-    ].round(4)
-    lead = "The strangest:\n" if len(result) > 10 else ""
-    options.show(f"{result.headline()}\n{lead}{shown.to_string(index=False)}", out)
+    options.show("\n".join([result.headline(), *_strangest(result)]), out)
+
+
+def _strangest(result: "Prediction") -> list[str]:
+    from pcx.data.classes import NO_CLASS
+    from pcx.results import BOX_COLUMNS
+
+    if not len(result):
+        return []
+    table = result.to_frame().nlargest(10, "outlier_score")
+    table["class_name"] = table["class_name"].replace("", NO_CLASS)
+    columns = ["file" if "file" in table else "index", "target", "class_name", "value"]
+    columns += [*BOX_COLUMNS, "p_error", "prototype", "p_value", "is_outlier"]
+    formats = dict.fromkeys(BOX_COLUMNS, "{:.0f}".format) | {"value": "{:.4g}".format}
+    shown = table.filter(columns).round({"p_error": 4, "p_value": 4})
+    return ["The strangest:"] * (len(result) > 10) + [
+        shown.to_string(index=False, formatters=formats)
+    ]
 
 
 def layers(

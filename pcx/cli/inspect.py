@@ -27,6 +27,10 @@ def explain(
     ],
     out: Annotated[Path | None, Option(help="A figure file: .png, .pdf or .svg.")] = None,
     label: Annotated[str | None, Option(help="Compare with this class, not the predicted.")] = None,
+    target: Annotated[
+        int | None,
+        Option(min=0, help="Which box, region, label or output, as `pcx predict` numbers them: 0."),
+    ] = None,
     prototype: Annotated[int | None, Option(help="Compare with this one, not the nearest.")] = None,
     model: options.RunModel = None,
     weights: options.Weights = None,
@@ -42,7 +46,7 @@ def explain(
     _require_figure(out, run, Path(sample) if is_file else None)
     if options.is_checkpoint(run):
         _refuse_for_checkpoints(
-            model=model, weights=weights, prototype=prototype, names=names or None
+            model=model, weights=weights, prototype=prototype, target=target, names=names or None
         )
         case_based = options.open_checkpoint(run, data, device)
         by_patches = case_based.explain(sample, label, localisation=localisation)
@@ -51,7 +55,9 @@ def explain(
         fitted = options.open_run(run, model, weights, device, data)
         options.add_names(fitted, run, names, encoder)
         is_index = sample.isdecimal() and not is_file
-        by_concepts = fitted.explain(int(sample) if is_index else sample, label, prototype)
+        by_concepts = fitted.explain(
+            int(sample) if is_index else sample, label, prototype, target=target
+        )
         _show_explanation(by_concepts, by_concepts.plot, out)
 
 
@@ -92,8 +98,12 @@ def factors(
         found = fitted.search(search)
         lines = [found.head(10).round(2).to_string(index=False)]
     elif label is None:
+        found_factors = fitted.concepts.factors
         lines = [
-            fitted.factors(each).attrs["sentence"] for each in fitted.concepts.factors.fit_all()
+            line
+            for each in found_factors.fit_all()
+            for line in (fitted.factors(each).attrs["sentence"], found_factors.context_line(each))
+            if line
         ]
     else:
         table = fitted.factors(label)

@@ -1,17 +1,20 @@
 """Options that several commands share, and what they open."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from pcx.errors import DataError, ModelError, StoreError
+from pcx.support.limits import MAX_SIDE
 from pcx.support.outputs import Kind, require_replaceable
 
 if TYPE_CHECKING:
     from torch import nn
 
     from pcx.casebased import CaseBasedModel
+    from pcx.data.preprocessing import Preprocessing
     from pcx.estimator import PCX
 
 _MODEL_HELP = (
@@ -34,10 +37,27 @@ Device = Annotated[str | None, Option(help="cpu, cuda or mps. By default the fas
 Composite = Annotated[str, Option(help="The concept score, such as epsilon_plus_flat.")]
 Layer = Annotated[str | None, Option(help="By default the last feature map.")]
 Classes = Annotated[
-    str | None, Option(help="Each folder's model output: 3,5,8 or cat=281,dog=207 or a CSV file.")
+    str | None,
+    Option(
+        help="The model output of each folder or label: 3,5,8 or cat=281,dog=207 or a CSV file."
+    ),
+]
+Annotations = Annotated[
+    Path | None,
+    Option(
+        exists=True,
+        help="Boxes or masks for --data: a COCO .json, or a folder of YOLO text files or of mask "
+        "images. By default any in labels/ or masks/ beside images/.",
+    ),
+]
+CalibrationAnnotations = Annotated[
+    Path | None, Option(exists=True, help="Boxes or masks for --calibration.")
 ]
 Calibration = Annotated[
-    Path | None, Option(exists=True, help="Held-out images, for a guaranteed rate.")
+    Path | None,
+    Option(
+        exists=True, help="Held-out images, for a guaranteed rate. Of a data.yaml, its val images."
+    ),
 ]
 Ray = Annotated[
     str | None, Option(metavar="[ADDRESS]", help="Share the work on a Ray cluster, or a local Ray.")
@@ -45,7 +65,14 @@ Ray = Annotated[
 Names = Annotated[bool, Option("--names", help="Name the factors with CLIP, and keep the names.")]
 Encoder = Annotated[str | None, Option(help="Another CLIP or SigLIP of the hub, for --names.")]
 Precision = Annotated[str, Option(help="float32, or bfloat16 for speed.")]
-Size = Annotated[int | None, Option(min=1, max=8192, help="Image size, if not the model's own.")]
+Size = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=8192,
+        help="Image size, if not the model's own. For DETR and its like, the shorter side.",
+    ),
+]
 Mean = Annotated[str | None, Option(help="Channel means, as 0.5,0.5,0.5. One value: greyscale.")]
 Std = Annotated[str | None, Option(help="Channel deviations, like --mean.")]
 ValueRange = Annotated[
@@ -136,10 +163,39 @@ def open_model(
             "for none; three values each for colour), or set model.preprocessing = "
             "pcx.Preprocessing(...) in its function."
         )
-    changes: dict[str, Any] = {"size": (size, size), "resize": size} if size else {}
+    changes: dict[str, Any] = _resized(models_own or Preprocessing(), size) if size else {}
     changes |= _preprocessing_changes(mean=mean, std=std, value_range=value_range, bands=bands)
     model.preprocessing = replace(models_own or Preprocessing(), **changes)  # type: ignore[assignment]
     return model
+
+
+def _resized(own: "Preprocessing", size: int) -> dict[str, Any]:
+    """The changes for `--size`. A model that sees all of an image goes on doing so."""
+    if own.sizes_vary:
+        longest = size * own.size[1] // own.size[0] if own.crop_mode == "whole" else MAX_SIDE
+        return {"size": (size, min(longest, MAX_SIDE)), "crop_mode": "whole"}
+    return {"size": (size, size), "resize": (size, size) if own.resize == own.size else size}
+
+
+def keep_whole_images(model: "nn.Module", output_kind: Callable[[], str]) -> None:
+    """Squash images to `--size` for a detector or segmenter, since a crop would hide objects."""
+    from dataclasses import replace
+
+    from pcx.data.preprocessing import preprocessing_of
+
+    own = preprocessing_of(model)
+    if (
+        own
+        and own.crop_mode != "border"
+        and isinstance(own.resize, int)
+        and output_kind() != "flat"
+    ):
+        model.preprocessing = replace(own, resize=own.size, crop_mode="center")  # type: ignore[assignment]
+
+
+def require_calibration_for(annotations: Path | None, calibration: Path | None) -> None:
+    if annotations is not None and calibration is None:
+        raise DataError("--calibration-annotations needs their images. Give --calibration.")
 
 
 def _preprocessing_changes(**texts: str | None) -> dict[str, Any]:

@@ -52,12 +52,12 @@ def _are_sample_scores(columns: list[str]) -> bool:
 _are_predictions = _with_columns(
     always="index outlier_score is_outlier",
     perhaps="file label class_name confidence p_error outside_output prototype prototype_name "
-    "mark log_likelihood p_value reason calibration",
+    "mark log_likelihood p_value reason calibration target value x1 y1 x2 y2",
 )
 _are_audited_samples = _with_columns(
     always="index p_value finding suggested",
     perhaps="file label class_name predicted prototype prototype_name mark is_outlier "
-    "p_label_error is_label_error duplicate_of sample_name new_label",
+    "p_label_error is_label_error duplicate_of sample_name new_label target value x1 y1 x2 y2",
 )
 _are_prototype_scores = _with_columns(
     always="composite layer sparseness",

@@ -36,7 +36,7 @@ from pcx.support.illustrated import ReadableTable
 from pcx.support.progress import progress_bar
 
 _TRIAL_CLASSES, _TRIAL_SAMPLES = 3, 4  # on which the layer is chosen
-_WORDS_IN_A_NAME = 3
+_WORDS_IN_A_NAME, _IN_A_SENTENCE = 3, 4
 # Dark and bright parts both stand out from these. In a grey image, grey would look like content.
 _GREY_VEIL, _BLUE_VEIL = 0.6, np.array([0.45, 0.65, 0.95])
 
@@ -180,9 +180,26 @@ class Factors:
     def sentence(self, members: Members) -> str:
         """What a class rests on, in one line."""
         shares = self.of(members.label).of_class(members)
-        parts = wording.main_factors(self.names(members.label), shares[:-1], 4).values()
+        parts = wording.main_factors(
+            self.names(members.label), shares[:-1], _IN_A_SENTENCE
+        ).values()
         remainder = f"{shares[-1]:.0%} of the relevance belongs to no factor"
         return f"{members.name}: {', '.join(parts)}; {remainder}."
+
+    def context_share(self, label: int, factor: int) -> float | None:
+        """How much of a factor's relevance lies outside its box or region, if that is measured."""
+        shares = self.of(label).context_shares if self.store.has("samples/box") else None
+        return None if shares is None or np.isnan(shares[factor]) else float(shares[factor])
+
+    def context_line(self, label: int) -> str:
+        """The context shares of the factors that `sentence` names, if they are measured."""
+        shares = self.of(label).of_class(self.members(label))[:-1]
+        parts = [
+            f"{name} {share:.0%}"
+            for name in wording.main_factors(self.names(label), shares, _IN_A_SENTENCE)
+            if (share := self.context_share(label, name.factor)) is not None
+        ]
+        return f"  Context share: {', '.join(parts)}." if parts else ""
 
     def what_sets_apart(self, members: Members, prototype: int) -> str:
         """The factors that a prototype uses more, and less, than the rest of its class."""
