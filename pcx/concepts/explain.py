@@ -12,6 +12,7 @@ from scipy.special import expit
 from pcx.concepts.explorer import Explorer, Target
 from pcx.concepts.factors.comparison import FactorComparison, compare
 from pcx.concepts.factors.wording import MACHINE_NAMES, leading, listed
+from pcx.concepts.framing import Frame
 from pcx.data.batches import Inputs
 from pcx.data.classes import NO_CLASS
 from pcx.data.rows import Rows
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 USUAL, OVER, UNDER, OPPOSING = "as usual", "over-used", "under-used", "opposing"
 _UNUSUAL_DEVIATIONS = 2.0
 _SHOWN = {USUAL: 2, OVER: 2, UNDER: 1, OPPOSING: 1}
+_JUDGED = {"detection": "box", "segmentation": "region"}
 _LEADS = {USUAL: "Used as usual", OVER: "Over-used", UNDER: "Under-used", OPPOSING: "Against it"}
 
 
@@ -214,12 +216,13 @@ class Explanation:
     def _verdict(self) -> str:
         verdict = "is unusual" if self.is_outlier else "is ordinary"
         verdict += f" (p={self.p_value:.2g}){self.reason and ': '}{self.reason}"
+        it = _JUDGED.get(self._explorer.store.task_name, "input")
         if self._members is None:
-            return f"{self.class_name} has no prototypes. By the other tests, this input {verdict}."
+            return f"{self.class_name} has no prototypes. By the other tests, this {it} {verdict}."
         target = self._explorer.fit.notes.prototype(self.label, self.prototype)
         share = self._members.shares[self.prototype]
         return (
-            f"Compared with {target} of {self.class_name} ({share:.0%} of that class), this input "
+            f"Compared with {target} of {self.class_name} ({share:.0%} of that class), this {it} "
             f"{verdict}."
         )
 
@@ -260,19 +263,22 @@ class Explanation:
         if of not in ("factors", "concepts"):
             raise DataError(f"of must be 'factors' or 'concepts', not {of!r}.")
         training, notes = self._explorer.training, self._explorer.fit.notes
-        picture, count = training.picture(self._inputs), references * training.has_pictures
-        typical = training.pictures(self._typical_rows(count))
+        frame, count = training.frame(self._inputs, self._row), references * training.has_pictures
+        close = frame.close()
+        typical = training.close_ups(self._typical_rows(count))
         if of == "factors" and self._comparison is not None:
             kind, lines, whole = "factor", self.sentences(), self.factor_maps.sum(0)
-            rows = self._factor_rows(self._comparison, count)
+            rows = self._factor_rows(self._comparison, close, count)
         else:
             kind, lines, whole = "concept", [self._verdict()], self.heatmaps[None]
             lines = [f"{self._opening()}.", *lines] if self._members is None else lines
-            rows = self._concept_rows(count)
+            rows = self._concept_rows(close, count)
         name = notes.prototype(self.label, self.prototype)
-        return plot_explanation(lines, picture, whole, name, typical, rows, kind)
+        return plot_explanation(lines, frame.picture, frame.cut(whole), name, typical, rows, kind)
 
-    def _factor_rows(self, comparison: FactorComparison, count: int) -> list["EvidenceRow"]:
+    def _factor_rows(
+        self, comparison: FactorComparison, frame: Frame, count: int
+    ) -> list["EvidenceRow"]:
         from pcx.views.explanation import EvidenceRow
 
         shown = comparison.shown()
@@ -283,13 +289,14 @@ class Explanation:
                 row.usage,
                 row.share,
                 row.usual,
-                self.factor_maps[k],
+                frame.picture,
+                frame.cut(self.factor_maps[k]),
                 examples[k],
             )
             for k, row in comparison.table.loc[shown].iterrows()
         ]
 
-    def _concept_rows(self, count: int) -> list["EvidenceRow"]:
+    def _concept_rows(self, frame: Frame, count: int) -> list["EvidenceRow"]:
         from pcx.views.explanation import EvidenceRow
 
         crops = self._explorer.crops(self.shown, count=count) if count else {}
@@ -299,7 +306,8 @@ class Explanation:
                 row.usage,
                 row.relevance,
                 row.prototype,
-                self.heatmaps[concept],
+                frame.picture,
+                frame.cut(self.heatmaps[concept]),
                 crops.get(concept, []),
             )
             for concept, row in self.concepts.loc[self.shown].iterrows()

@@ -46,7 +46,10 @@ class Figures:
         factors, members = self._explorer.factors, self._explorer.members(label)
         names, shares = factors.names(members.label), factors.of(members.label).of_class(members)
         examples = factors.examples(members.label, list(range(len(names))), samples)
-        rows = {f"{x.caption()}\n{shares[x.factor]:z.0%}": examples[x.factor] for x in names}
+        rows = {}
+        for k, name in enumerate(names):
+            lines = [name.caption(), f"{shares[k]:z.0%}", factors.context_note(members.label, k)]
+            rows["\n".join(filter(None, lines))] = examples[k]
         note = f"{shares[-1]:.0%} of the relevance belongs to no factor."
         if any(name.is_guess for name in names):
             note += f" {MACHINE_NAMES}"
@@ -97,7 +100,7 @@ class Figures:
             f"Concepts of {members.name}",
             {explorer.fit.notes.concept(concept): crops[concept] for concept in concepts},
             {
-                name: self._training.pictures(members.typical(k, 1))[0]
+                name: self._training.close_ups(members.typical(k, 1))[0]
                 for k, name in enumerate(self._prototype_labels(label, "\n"))
             },
             members.means[:, concepts].T,
@@ -150,19 +153,21 @@ class Figures:
         }
         return gallery.plot_gallery(f"Classes that use {explorer.fit.notes.concept(concept)}", rows)
 
-    def heatmaps(self, x: Any, concepts: Any, label: Label | None = None) -> Figure:
+    def heatmaps(
+        self, x: Any, concepts: Any, label: Label | None = None, *, target: int | None = None
+    ) -> Figure:
         """Draw one input, and where each concept supports (red) or opposes (blue) the class.
 
         Parameters
         ----------
-        x, concepts, label
+        x, concepts, label, target
             As for `PCX.heatmaps`.
 
         Returns
         -------
         Figure
         """
-        inputs, focus = subject_of(self._explorer, x, label)
+        inputs, focus = subject_of(self._explorer, x, label, target)
         concepts = [concepts] if isinstance(concepts, int | np.integer | dict) else list(concepts)
         maps = self._explorer.heatmaps(inputs, concepts, focus)
         notes = self._fit.notes
@@ -170,8 +175,9 @@ class Figures:
             str(c) if isinstance(c, dict) else notes.concept_list(np.ravel(c).tolist())
             for c in concepts
         )
-        titled = dict(zip(names, maps, strict=True))
-        return gallery.plot_heatmaps(self._training.picture(inputs), titled)
+        frame = self._training.frame(inputs, self._explorer.target(inputs, focus).row)
+        titled = dict(zip(names, map(frame.cut, maps), strict=True))
+        return gallery.plot_heatmaps(frame.picture, titled)
 
     def likelihoods(self, label: Label, x: Any = None, ax: Axes | None = None) -> Axes:
         """Draw the cross-fitted log-likelihoods of a class's training samples.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pcx.concepts.framing import Frame
 from pcx.data.annotated import with_annotations
 from pcx.data.batches import Inputs, main_input
 from pcx.data.display import Display, Picture
@@ -15,6 +16,7 @@ from pcx.data.images import ImageFiles
 from pcx.data.labels import NO_LABEL
 from pcx.data.opening import open_source
 from pcx.data.plain import plain_training_data
+from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source, Stream
 from pcx.data.tokens import Tokenizer
 from pcx.errors import DataError, MismatchError
@@ -113,7 +115,26 @@ class TrainingSamples:
                 start += len(batch.indices)
 
     def pictures(self, rows: Any) -> list[Picture]:
-        return [self.picture(self.inputs([row])) for row in rows]
+        """The whole samples of these stored rows. Rows of one sample share its picture."""
+        one_row_each = {self._store.indices[row]: row for row in rows}
+        found = {index: self.picture(self.inputs([row])) for index, row in one_row_each.items()}
+        return [found[self._store.indices[row]] for row in rows]
+
+    def frame(self, inputs: Inputs, row: Rows) -> Frame:
+        """An input with the box or region of one of its rows."""
+        return Frame.of(self.picture(inputs), row.box, row.mask)
+
+    def frames(self, rows: Any) -> list[Frame]:
+        """These stored rows from close by, as tiles show them."""
+        stored = self._store.rows()[np.asarray(rows, int)]
+        boxes, masks, samples = stored.box, stored.mask, self.pictures(rows)
+        return [
+            Frame.of(sample, boxes, masks, place).unsquashed(self.source, index).close()
+            for place, (sample, index) in enumerate(zip(samples, stored.index, strict=True))
+        ]
+
+    def close_ups(self, rows: Any) -> list[Picture]:
+        return [frame.picture for frame in self.frames(rows)]
 
     def _remembered(self, root: Path) -> Indexed:
         store, transform = self._store, self._model.transform

@@ -13,6 +13,7 @@ from pcx.errors import DataError
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # the mean and deviation of each channel
 Picture = np.ndarray | Passage  # what is shown of a sample
+OUTLINE = np.float32([0.1, 0.95, 0.3])  # of a box or region; no 8-bit pixel has this colour
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,11 @@ def _channels_first(batch: Tensor, channel_axis: int | None) -> Tensor:
 
 def _grey(channels: np.ndarray) -> np.ndarray:
     return np.repeat(channels.mean(0).clip(0, 1)[..., None], 3, axis=2)
+
+
+def outline_of(image: np.ndarray) -> np.ndarray:
+    """The pixels that outline a box or a region, as (height, width, 1)."""
+    return (image == OUTLINE).all(2, keepdims=True)
 
 
 def smooth(heatmap: np.ndarray, width: float) -> np.ndarray:

@@ -26,13 +26,21 @@ class ClassPages:
     def __init__(self, explorer: Explorer, has_pictures: bool) -> None:
         self._explorer, self._factors, self._has_pictures = explorer, explorer.factors, has_pictures
         self._store, self._fit = explorer.store, explorer.fit
+        self._listed = set(self._factors.listed())
+        self._compared: tuple[list[int], tuple[np.ndarray, np.ndarray]] | None = None
+
+    def is_minor(self, label: int) -> bool:
+        """Whether a class has too few boxes or regions for its factors to be fitted unasked."""
+        is_listed = label in self._listed or label in self._fit.factors
+        return self._store.has("samples/box") and not is_listed
 
     def may_have_factors(self, label: int) -> bool:
         can_fit = self._explorer.training.are_at_hand and self._explorer.model.model is not None
-        return can_fit or label in self._fit.factors
+        return (can_fit and not self.is_minor(label)) or label in self._fit.factors
 
     def has_factors(self, label: int) -> bool:
-        return label in self._fit.prototypes.mixtures_ and self._factors.are_at_hand(label)
+        is_wanted = label in self._fit.prototypes.mixtures_ and not self.is_minor(label)
+        return is_wanted and self._factors.are_at_hand(label)
 
     def card(self, label: int) -> list[Json]:
         """For the front page: one picture of each of the class's main factors."""
@@ -60,7 +68,7 @@ class ClassPages:
         members = self._factors.members(label)
         if self.has_factors(label):
             page["factors"] = self._factor_list(members)
-        else:
+        elif not self.is_minor(label):
             page["concepts"] = self._concept_list(members)
         page["prototypes"] = [self._prototype(members, k) for k in range(len(members.shares))]
         return page
@@ -80,6 +88,7 @@ class ClassPages:
                 "factor": k,
                 "title": title_of(name),
                 "share": float(shares[k]),
+                "context": self._factors.context_share(label, k),
                 "byPrototype": by_prototype[:, k].tolist(),
                 "examples": [
                     {"tile": tile(crop), "row": int(rows[place])}
@@ -102,21 +111,25 @@ class ClassPages:
 
     def _prototype(self, members: Members, prototype: int) -> Json:
         rows, heats = members.typical(prototype, _SAMPLES).tolist(), []
-        if self._has_pictures:
+        has_factors = self.has_factors(members.label)
+        if self._has_pictures and has_factors:
             typical = self._factors.typical(members, prototype, _SAMPLES)
             rows = [int(each.row) for each in typical]
             heats = [heat(x.heatmap, x.picture) for x in typical if x.heatmap is not None]
         return {
             "title": self._fit.notes.prototype(members.label, prototype),
             "share": float(members.shares[prototype]),
-            "description": self._factors.what_sets_apart(members, prototype),
+            "description": self._factors.what_sets_apart(members, prototype) if has_factors else "",
             "rows": rows,
             "heats": heats,
         }
 
     def _similar(self, label: int, factor: int) -> list[Json]:
         """In each other class, the factor that points most nearly the same way."""
-        owners, directions = self._directions
+        labels = [c for c in self._fit.prototypes.mixtures_ if self.has_factors(c)]
+        if self._compared is None or self._compared[0] != labels:  # explaining may fit further ones
+            self._compared = labels, self._directions(labels)
+        owners, directions = self._compared[1]
         (own,) = np.flatnonzero((owners == (label, factor)).all(1))
         cosines = directions @ directions[own]
         found: dict[int, Json] = {}
@@ -127,9 +140,7 @@ class ClassPages:
             )
         return [each for other, each in found.items() if other != label][:_SIMILAR]
 
-    @cached_property
-    def _directions(self) -> tuple[np.ndarray, np.ndarray]:
-        labels = [c for c in self._fit.prototypes.mixtures_ if self.has_factors(c)]
+    def _directions(self, labels: list[int]) -> tuple[np.ndarray, np.ndarray]:
         owners: list[tuple[int, int]] = []
         parts: list[Any] = []
         for label in labels:

@@ -10,12 +10,14 @@ import pandas as pd
 from pcx.audit.findings import Audit, rows_of_finding
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.wording import HOW_TO_NAME, MACHINE_NAMES
+from pcx.data.labels import NO_LABEL
 from pcx.errors import DataError
 from pcx.explore.classes import ClassPages
 from pcx.explore.space import Space
+from pcx.explore.wording import words_for
 from pcx.model.stored import can_explain
 from pcx.run.summary import Summary
-from pcx.views.pictures import SMALL, Tile, spotlight, tile
+from pcx.views.pictures import Tile, spotlight, tile
 
 Json = dict[str, Any]
 _NO_PICTURES = (
@@ -56,9 +58,13 @@ class Content:
             f"the images in {root.rstrip('/').rpartition('/')[2]}" if root else "its training data"
         )
         has_model = self.explorer.model.model is not None
+        words = words_for(self.store)
+        notes = [words.caveat, "" if self.has_pictures else _NO_PICTURES]
         return {
             "title": f"What {self._model_name} has learned from {data}",
-            "lines": self._summary.lines + ([] if self.has_pictures else [_NO_PICTURES]),
+            "lines": [*self._summary.lines, *filter(None, notes)],
+            "words": words._asdict(),
+            "rowsAreSamples": self.store.task_name in ("classification", "embedding"),
             "findings": [self._listed(place, x) for place, x in enumerate(self.findings, 1)],
             "scope": self._audit.scope(),
             "classes": self._class_list(),
@@ -89,7 +95,9 @@ class Content:
     def _class_list(self) -> list[Json]:
         store, names = self.store, self.store.classes.names
         sizes = np.bincount(store.targets, minlength=len(names))
-        right = np.bincount(store.targets, store.is_correct, len(names))
+        is_known = store.labels != NO_LABEL
+        known = np.bincount(store.targets, is_known, len(names))
+        right = np.bincount(store.targets, store.is_correct & is_known, len(names))
         has_labels = store.fingerprint["target"] == "label" and (store.labels >= 0).any()
         findings = np.bincount([int(x.label) for x in self.findings], minlength=len(names))
         prototypes = self._summary.classes.set_index("label")["prototypes"].to_dict()
@@ -101,9 +109,10 @@ class Content:
                 "name": name,
                 "id": "" if ids[label] == name else ids[label],
                 "samples": int(sizes[label]),
-                "accuracy": right[label] / sizes[label] if has_labels and sizes[label] else None,
+                "accuracy": right[label] / known[label] if has_labels and known[label] else None,
                 "findings": int(findings[label]),
                 "prototypes": int(prototypes.get(label, 0)),
+                "isMinor": self.classes.is_minor(label),
                 "hasCard": bool(prototypes.get(label)) and self.classes.may_have_factors(label),
             }
             for label, name in enumerate(names)
@@ -137,6 +146,10 @@ class Content:
             "p_label_error": judged["p_label_error"].to_numpy(float),
             "suggested": judged["suggested"].where(judged["is_label_error"], -1).to_numpy(int),
         }
+        if store.fingerprint.get("task"):
+            arrays |= {"target": store.numbers, "given": store.labels}
+        if (values := store.rows().value) is not None:
+            arrays["value"] = values
         files = None if store.files is None else store.files.tolist()
         return {"arrays": {name: _packed(x) for name, x in arrays.items()}, "files": files}
 
@@ -148,6 +161,9 @@ class Content:
     def finding(self, place: int) -> Json:
         finding, rows = self.findings[place], self.finding_rows[place]
         places = self.fit.search.places_of(finding.samples) if self.fit.search else []
+        if self.has_pictures and self.store.has("samples/box"):
+            frames = self.training.frames(rows[: len(places)])
+            places = [frame.cut(x) for frame, x in zip(frames, places, strict=False)]
         factors = self.classes.factors_of(finding.label, rows, finding.factor)
         return {"rows": rows.tolist(), "heats": list(map(spotlight, places)), "factors": factors}
 
@@ -162,10 +178,10 @@ class Content:
                 found.setdefault(row, []).append(number)
         return found
 
-    def tiles(self, rows: list[int], side: int = SMALL) -> list[Tile | None]:
+    def tiles(self, rows: list[int]) -> list[Tile | None]:
         if not self.has_pictures:
             return [None] * len(rows)
-        return [tile(picture, side) for picture in self.training.pictures(rows)]
+        return [tile(picture) for picture in self.training.close_ups(rows)]
 
     @cached_property
     def can_explain(self) -> bool:

@@ -14,12 +14,14 @@ from pcx.views.pictures import Tile, heat
 CLASSES_IN_ONE_FILE, SAMPLES_IN_ONE_FILE = 30, 20_000
 _PICTURES = 2_000  # beyond those of the class pages and the findings
 _PICTURES_OF_A_FINDING, _NEIGHBOURS = 300, 8
+_SIBLINGS = 30  # other rows of the same sample, which may be nearer than any neighbour
 
 
 def write_report(path: Path, content: Content) -> Path:
     labels = np.unique(np.r_[content.store.targets, content.store.predictions]).tolist()
     is_small = len(labels) <= CLASSES_IN_ONE_FILE and len(content.store) <= SAMPLES_IN_ONE_FILE
-    for label in labels:  # their names belong in the overview
+    content.explorer.factors.fit_what_can_be()  # their names belong in the overview
+    for label in labels:
         content.classes.has_factors(label)
     return pages.write_report(path, content.overview(), _parts(content, labels), is_small)
 
@@ -39,7 +41,8 @@ def _parts(content: Content, labels: list[int]) -> Iterator[tuple[str, Any]]:
         yield f"class/{label}", page
         yield f"card/{label}", content.classes.card(label)
     wanted[np.random.default_rng(0).permutation(len(wanted))[:_PICTURES]] = True
-    neighbours = content.space.all_neighbours(_NEIGHBOURS)
+    siblings = min(content.store.numbers.max(), _SIBLINGS)
+    neighbours = content.space.all_neighbours(_NEIGHBOURS + int(siblings))
     starts = range(0, len(wanted), pages.BLOCK)
     for block, start in enumerate(progress_bar("Writing the samples", show, starts)):
         some = range(start, min(start + pages.BLOCK, len(wanted)))
@@ -54,14 +57,16 @@ def _parts(content: Content, labels: list[int]) -> Iterator[tuple[str, Any]]:
 
 def _heats(content: Content, label: int) -> dict[int, Tile]:
     maps = content.classes.kept_maps(label)
-    passages = content.training.pictures(list(maps)) if content.is_text else [None] * len(maps)
-    return {row: heat(x, passage) for (row, x), passage in zip(maps.items(), passages, strict=True)}
+    if not (content.is_text or content.store.has("samples/box")):  # these need no samples
+        return {row: heat(x) for row, x in maps.items()}
+    frames = zip(maps, content.training.frames(list(maps)), strict=True)
+    return {row: heat(frame.cut(maps[row]), frame.sample) for row, frame in frames}
 
 
 def _details(content: Content, row: int, neighbours: np.ndarray, kept: Tile | None) -> Json:
-    name = content.store.classes.names[content.store.targets[row]]
+    name, indices = content.store.classes.names[content.store.targets[row]], content.store.indices
     return {
-        "neighbours": neighbours.tolist(),
+        "neighbours": neighbours[indices[neighbours] != indices[row]][:_NEIGHBOURS].tolist(),
         "findings": content.findings_with(row),
         "maps": [] if kept is None else [{"heat": kept, "caption": f"All evidence for {name}"}],
     }

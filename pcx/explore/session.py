@@ -12,13 +12,18 @@ import numpy as np
 from PIL import Image
 
 from pcx.concepts.explain import explain
+from pcx.concepts.framing import Frame
 from pcx.concepts.inputs import focus_of_row
 from pcx.data.batches import Inputs
+from pcx.data.classes import NO_CLASS
 from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.explore.classes import title_of
 from pcx.explore.content import Content, Json
+from pcx.explore.wording import words_for
 from pcx.model.focus import Focus
+from pcx.prototypes.matching import NO_PROTOTYPE
+from pcx.results import Prediction
 from pcx.views.pictures import LARGE, Tile, heat, tile
 
 _NEIGHBOURS, _MAPS, _RESULTS = 8, 4, 12
@@ -41,7 +46,7 @@ class Run(Protocol):
 class NewSample(NamedTuple):
     source: Indexed
     sample: int
-    focus: Focus
+    row: Prediction | None  # None if the model finds nothing
     result: Json
 
 
@@ -62,7 +67,9 @@ class Session:
             "annotate": self._annotate,
             "search": self._search,
             "add": self._add,
-            "review": lambda: sorted((x.result for x in self._new), key=lambda x: -x["p_error"]),
+            "review": lambda: sorted(
+                (x.result for x in self._new), key=lambda x: -x.get("p_error", -1)
+            ),
             "new_tiles": lambda numbers: list(map(self._new_tile, numbers[:_MOST_AT_ONCE])),
             "new_sample": self._new_sample,
         }
@@ -114,62 +121,65 @@ class Session:
         stored = self._store.rows(self._explorer.layers)[rows]
         neighbours, _ = content.space.neighbours(stored, _NEIGHBOURS, but=int(stored.index[0]))
         found: Json = {"neighbours": neighbours.tolist(), "findings": content.findings_with(row)}
-        found |= {"tile": content.tiles([row], LARGE)[0], "maps": [], "note": _NO_MODEL}
+        frame = content.training.frames(rows)[0].whole() if content.has_pictures else None
+        found |= {"tile": _large(frame), "maps": [], "note": _NO_MODEL}
         if not content.can_explain:
             return found
         focus = focus_of_row(self._explorer, row)._replace(label=int(stored.prediction[0]))
-        found |= self._explained(content.training.inputs(rows), focus)
+        found |= self._explained(content.training.inputs(rows), focus, frame)
         # The second sentence is a verdict, for which a training sample would be its own neighbour.
         del found.get("sentences", [])[1:2]
         return found
 
-    def _explained(self, inputs: Inputs, focus: Focus) -> Json:
+    def _explained(self, inputs: Inputs, focus: Focus, frame: Frame | None) -> Json:
         try:
             explanation = explain(self._explorer, inputs, focus, None, self._run.false_alarm_rate)
             label = explanation.label
-            sentences, maps = explanation.sentences(), explanation.factor_maps
+            sentences = explanation.sentences()
+            maps = None if explanation.prototype == NO_PROTOTYPE else explanation.factor_maps
+            whole = explanation.heatmaps[None] if maps is None else maps.sum(0)
         except PCXError as error:
             return {"maps": [], "note": str(error)}
-        if not self._explorer.training.can_draw(inputs):
+        if frame is None:
             return {"sentences": sentences, "maps": [], "note": ""}
-        picture, names = (
-            self._explorer.training.picture(inputs),
-            self._explorer.factors.names(label),
-        )
-        shares = explanation.factors["share"]
-        shown: list[tuple[np.ndarray, str, str | None]] = [
-            (maps.sum(0), f"All evidence for {explanation.class_name}", None)
-        ]
-        shown += [
-            (maps[k], f"{title_of(names[k])}: {shares[k]:z.0%}", f"/factor/{label}/{k}")
-            for k in shares.abs().nlargest(_MAPS).index
-        ]
-        drawn = [
-            {"heat": heat(x, picture), "caption": text, "address": to} for x, text, to in shown
-        ]
+        drawn = [_map(frame, whole, f"All evidence for {explanation.class_name}")]
+        if maps is not None:
+            names, shares = self._explorer.factors.names(label), explanation.factors["share"]
+            for k in shares.abs().nlargest(_MAPS).index:
+                caption = f"{title_of(names[k])}: {shares[k]:z.0%}"
+                drawn.append(_map(frame.close(), maps[k], caption, f"/factor/{label}/{k}"))
         return {"sentences": sentences, "maps": drawn}
 
     def review(self, data: Any, names: list[str] | None = None) -> list[int]:
-        """Predict new samples, and give their numbers."""
+        """Predict new samples, and give the numbers of their entries: one for each target."""
         source = self._explorer.model.open(data)
         if not isinstance(source, Indexed):
             raise DataError("Samples to review are read again to be shown, so pass no stream.")
         result, first = self._run.predict(source), len(self._new)
         labels = {name: label for label, name in enumerate(self._store.classes.names)}
+        titles = names or source.files
+
+        def add(sample: int, row: Prediction | None, listed: Json) -> None:
+            file = str(titles[sample]) if titles else f"sample {sample}"
+            listed |= {"number": len(self._new), "file": file}
+            self._new.append(NewSample(source, sample, row, listed))
+
         for row in result.to_frame().rename(columns={"index": "sample"}).itertuples():
-            file = names[row.sample] if names else getattr(row, "file", f"sample {row.sample}")
-            focus = Focus(number=getattr(row, "target", None))
+            name = row.class_name or (NO_CLASS if NO_CLASS in labels else "")
+            value = getattr(row, "value", np.nan)
             listed = {
-                "number": len(self._new),
-                "file": str(file),
-                "label": labels.get(row.class_name, -1),
-                "name": row.class_name,
+                "label": labels.get(name, -1),
+                "name": name,
+                "value": float(value) if np.isfinite(value) else None,
+                "target": getattr(row, "target", None),
                 "p_error": float(np.nan_to_num(row.p_error, nan=1)),
                 "p_value": float(np.nan_to_num(row.p_value)),
                 "isOutlier": bool(row.is_outlier),
                 "reason": row.reason,
             }
-            self._new.append(NewSample(source, row.sample, focus, listed))
+            add(row.sample, result[row.Index], listed)
+        for sample in result.without_target.tolist():
+            add(sample, None, {"name": f"no {words_for(self._store).one} found"})
         return list(range(first, len(self._new)))
 
     def _add(self, files: list[Json] | None = None, texts: list[str] | None = None) -> list[int]:
@@ -185,16 +195,41 @@ class Session:
         source, index, *_ = self._new[number]
         return source.load([index]).inputs
 
-    def _new_tile(self, number: int, *side: int) -> Tile | None:
+    def _new_frame(self, number: int) -> Frame | None:
         inputs, training = self._inputs_of(number), self._explorer.training
-        return tile(training.picture(inputs), *side) if training.can_draw(inputs) else None
+        if not training.can_draw(inputs):
+            return None
+        picture, (source, index, row, _) = training.picture(inputs), self._new[number]
+        if row is None:
+            return Frame(picture)
+        return Frame.of(picture, row.input_box, row.mask).unsquashed(source, index)
+
+    def _new_tile(self, number: int) -> Tile | None:
+        frame = self._new_frame(number)
+        return None if frame is None else tile(frame.close().picture)
 
     def _new_sample(self, number: int) -> Json:
-        inputs, (*_, focus, result) = self._inputs_of(number), self._new[number]
+        inputs, (*_, predicted, result) = self._inputs_of(number), self._new[number]
+        frame = self._new_frame(number)
+        result = result | {"tile": _large(frame)}
+        if predicted is None:
+            return result
+        focus = Focus(number=result["target"])
         row = self._explorer.target(inputs, focus).row
         neighbours, _ = self.content.space.neighbours(row, _NEIGHBOURS)
-        found = {"neighbours": neighbours.tolist(), "tile": self._new_tile(number, LARGE)}
-        return result | found | self._explained(inputs, focus)
+        return result | {"neighbours": neighbours.tolist()} | self._explained(inputs, focus, frame)
+
+
+def _large(frame: Frame | None) -> Tile | None:
+    return None if frame is None else tile(frame.picture, LARGE)
+
+
+def _map(frame: Frame, heatmap: np.ndarray, caption: str, address: str | None = None) -> Json:
+    """A heatmap for the page's large picture. A close-up brings its own."""
+    layers = heat(frame.cut(heatmap), frame.sample)
+    if frame.is_close and frame.box is not None:
+        layers |= tile(frame.picture, LARGE)
+    return {"heat": layers, "caption": caption, "address": address}
 
 
 def _opened(file: Json) -> Image.Image:

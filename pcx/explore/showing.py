@@ -9,11 +9,14 @@ import pandas as pd
 from pcx.audit.findings import Audit, rows_of_finding
 from pcx.concepts.explorer import Explorer
 from pcx.concepts.factors.wording import main_factors
+from pcx.concepts.framing import Frame
 from pcx.concepts.inputs import subject_of, training_row
+from pcx.data.classes import NO_CLASS
 from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.explore.classes import title_of
 from pcx.explore.space import Space
+from pcx.explore.wording import caption_of, words_for
 from pcx.results import Prediction
 from pcx.support.devices import host_array
 from pcx.views.sheets import Sheet, Shown
@@ -40,11 +43,15 @@ def show(explorer: Explorer, thing: Any, count: int) -> Sheet:
     if isinstance(thing, pd.DataFrame):
         if "index" not in thing or ("is_outlier" in thing and "finding" not in thing):
             raise DataError(f"This table does not list training samples. {_WHAT}")
-        thing = thing["index"]
+        return _listed(explorer, _rows_of(explorer, thing["index"], thing.get("target")), count)
     if isinstance(thing, str | Path):
         return _named(explorer, thing, count)
-    rows = _rows_of(explorer, thing)
-    said = f"The first {count} of {len(rows):,} samples" if len(rows) > count else ""
+    return _listed(explorer, _rows_of(explorer, thing), count)
+
+
+def _listed(explorer: Explorer, rows: np.ndarray, count: int) -> Sheet:
+    many = words_for(explorer.store).many
+    said = f"The first {count} of {len(rows):,} {many}" if len(rows) > count else ""
     return Sheet([(said, _samples(explorer, rows[:count]))])
 
 
@@ -52,9 +59,10 @@ def _named(explorer: Explorer, name: str | Path, count: int) -> Sheet:
     """A class, a training file, or any other image file."""
     store = explorer.store
     if name in store.classes.names:
-        return show(explorer, store.indices[store.targets == store.classes.label(str(name))], count)
+        rows = np.flatnonzero(store.targets == store.classes.label(str(name)))
+        return _listed(explorer, rows, count)
     if (row := training_row(explorer, name)) is not None:
-        return Sheet([("", _samples(explorer, np.array([row])))])
+        return _listed(explorer, _rows_of(explorer, store.indices[row]), count)
     if not Path(name).is_file():
         raise DataError(f"{name} is neither a class nor a file. {_WHAT}")
     picture = explorer.training.picture(explorer.model.one_input(Path(name)))
@@ -66,11 +74,15 @@ def _with_attrs(table: pd.DataFrame, attrs: dict[Any, Any]) -> pd.DataFrame:
     return table
 
 
-def _rows_of(explorer: Explorer, samples: Any) -> np.ndarray:
+def _rows_of(explorer: Explorer, samples: Any, targets: Any = None) -> np.ndarray:
+    """All rows of each sample, or the one at its place in `targets`."""
     indices = explorer.store.indices
     asked = checked_indices(indices, samples)
     order = np.argsort(indices, kind="stable")
-    return order[indices[order].searchsorted(asked)]
+    starts, stops = (indices[order].searchsorted(asked, side) for side in ("left", "right"))
+    if targets is not None:
+        return order[starts + np.asarray(targets, int)]
+    return order[[place for span in map(range, starts, stops, strict=True) for place in span]]
 
 
 def checked_indices(known: np.ndarray, samples: Any) -> np.ndarray:
@@ -91,15 +103,14 @@ def checked_indices(known: np.ndarray, samples: Any) -> np.ndarray:
 
 
 def _samples(explorer: Explorer, rows: np.ndarray, places: Any = ()) -> list[Shown]:
-    store, training, names = explorer.store, explorer.training, explorer.store.classes.names
-    pictures = training.pictures(rows) if training.has_pictures else [None] * len(rows)
+    store, training = explorer.store, explorer.training
+    frames = training.frames(rows) if training.has_pictures else [None] * len(rows)
     shown = []
-    for place, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
-        label, predicted = store.targets[row], store.predictions[row]
-        caption = f"{store.indices[row]}: {names[label]}"
-        caption += f", predicted {names[predicted]}" if predicted != label else ""
+    for place, (row, frame) in enumerate(zip(rows, frames, strict=True)):
+        caption = f"{store.indices[row]}: {caption_of(store, row)}"
         caption += "" if store.files is None else f" ({store.files[row].rpartition('/')[2]})"
-        shown.append(Shown(picture, caption, places[place] if place < len(places) else None))
+        lit = frame.cut(places[place]) if frame and place < len(places) else None
+        shown.append(Shown(frame.picture if frame else None, caption, lit))
     return shown
 
 
@@ -127,12 +138,18 @@ def _predictions(explorer: Explorer, result: Prediction, count: int) -> Sheet:
             inputs = source.load([row.sample]).inputs
         elif hasattr(row, "file"):
             inputs = explorer.model.one_input(row.file)
-        picture = (
-            training.picture(inputs) if inputs is not None and training.can_draw(inputs) else None
-        )
-        caption = f"{row.sample}: {row.class_name}, {row.p_error:.0%} risk"
+        picture = None
+        if inputs is not None and training.can_draw(inputs):
+            frame = Frame.of(training.picture(inputs), result.input_box, result.mask, row.Index)
+            picture = frame.unsquashed(source, row.sample).close().picture
+        said = f"{row.value:.4g}" if hasattr(row, "value") else row.class_name or NO_CLASS
+        caption = f"{row.sample}: {said}, {row.p_error:.0%} risk"
         shown.append(Shown(picture, caption + (", unusual" if row.is_outlier else "")))
-    return Sheet([("The predictions that are most likely to be wrong:", shown)])
+    sections = [("The predictions that are most likely to be wrong:", shown)] if shown else []
+    if empty := len(result.without_target):
+        one = words_for(explorer.store).one
+        sections.append((f"In {empty:,} sample(s) the model finds no {one} to judge.", []))
+    return Sheet(sections)
 
 
 def _factors(explorer: Explorer, table: pd.DataFrame) -> Sheet:
@@ -145,6 +162,7 @@ def _factors(explorer: Explorer, table: pd.DataFrame) -> Sheet:
         name, k = explorer.store.classes.names[label], int(row.factor)
         crops = factors.examples(label, [k], count)[k]
         text = f"{name}, {title_of(factors.names(label)[k])}: {row.share:z.0%} of the evidence"
+        text = ", ".join(filter(None, [text, factors.context_note(label, k)]))
         sections.append((text, [Shown(crop, "") for crop in crops]))
     return Sheet(sections)
 
@@ -152,7 +170,7 @@ def _factors(explorer: Explorer, table: pd.DataFrame) -> Sheet:
 def classes(explorer: Explorer) -> Sheet:
     """The first classes, by their main factors if those are fitted, or else by typical samples."""
     factors, sections = explorer.factors, []
-    for label in list(explorer.fit.prototypes.mixtures_)[:_CLASSES]:
+    for label in factors.listed()[:_CLASSES]:
         members = factors.members(label)
         if label in explorer.fit.factors:
             main = main_factors(
@@ -165,7 +183,7 @@ def classes(explorer: Explorer) -> Sheet:
             shown = [
                 Shown(picture, f"prototype {k}")
                 for k in range(min(len(members.shares), _OF_EACH))
-                for picture in explorer.training.pictures(members.typical(k, each))
+                for picture in explorer.training.close_ups(members.typical(k, each))
             ]
         sections.append((members.name, shown))
     return Sheet(sections)
@@ -180,6 +198,7 @@ def neighbours(explorer: Explorer, x: Any, count: int) -> pd.DataFrame:
     )
     table = {
         "index": store.indices[rows],
+        **({"target": store.numbers[rows]} if store.fingerprint.get("task") else {}),
         "label": store.classes.in_data_labels(store.targets[rows]),
         "class_name": np.array(store.classes.names, object)[store.targets[rows]],
         "similarity": cosines,

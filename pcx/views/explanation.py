@@ -18,6 +18,7 @@ class EvidenceRow(NamedTuple):
     usage: str
     here: float
     usually: float
+    picture: Picture  # the input, or the part of it that `heatmap` covers
     heatmap: np.ndarray
     references: Sequence[Picture]
 
@@ -57,7 +58,7 @@ def plot_explanation(
         bars = figure.add_subplot(spec[number, 0])
         _draw_bars(bars, row, min(values), max(values))
         style.label_row(bars, label)
-        style.draw_heatmap(figure.add_subplot(spec[number, 1]), picture, row.heatmap)
+        style.draw_heatmap(figure.add_subplot(spec[number, 1]), row.picture, row.heatmap)
         if row.references:
             style.draw_row(figure, spec, number, 3, row.references)
     return figure

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pcx.data.display import Picture, smooth
+from pcx.data.display import Picture, outline_of, smooth
 from pcx.data.tokens import Passage
 
 Tile = dict[str, Any]
@@ -31,7 +31,10 @@ def tile(picture: Picture, side: int = SMALL) -> Tile:
     if max(image.size) <= _TINY:
         return {"src": _uri(image, "png"), "isTiny": True}
     image.thumbnail((side, side), Image.Resampling.BILINEAR)
-    return {"src": _uri(image, "jpeg", quality=70 if side <= SMALL else 90)}
+    quality = 70 if side <= SMALL else 90
+    if outline_of(picture).any():  # JPEG's coarser colours would wash a thin line out
+        return {"src": _uri(image, "jpeg", quality=quality, subsampling=0), "isOutlined": True}
+    return {"src": _uri(image, "jpeg", quality=quality)}
 
 
 def heat(heatmap: np.ndarray, passage: Picture | None = None, side: int = SMALL) -> Tile:

@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcx.data.display import Picture, smooth
+from pcx.data.display import Picture, outline_of, smooth
 from pcx.data.tokens import Passage
 from pcx.support.signed import FIGURE_FORMATS
 from pcx.views.passages import draw_passage
@@ -142,8 +142,9 @@ def _heat_colours(heatmap: np.ndarray) -> np.ndarray:
 
 
 def overlay(image: np.ndarray, heatmap: np.ndarray) -> np.ndarray:
-    """Lay the heatmap over a faint copy of the image."""
-    return _heat_colours(heatmap) * (0.72 + 0.28 * image.mean(2, keepdims=True))
+    """Lay the heatmap over a faint copy of the image, in which only an outline stays as it is."""
+    faint = _heat_colours(heatmap) * (0.72 + 0.28 * image.mean(2, keepdims=True))
+    return np.where(outline_of(image), 0.6 * image, faint)
 
 
 def draw_heatmap(ax: Axes, picture: Picture, heatmap: np.ndarray) -> None:

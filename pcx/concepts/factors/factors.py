@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from pcx.concepts.factors.fitting import basis_of, fit_factors
 from pcx.concepts.factors.layer import choose_reader
 from pcx.concepts.factors.reading import Reader
 from pcx.concepts.factors.wording import FactorName
+from pcx.concepts.framing import Frame
 from pcx.concepts.training import TrainingSamples
 from pcx.data.batches import Inputs
 from pcx.data.display import Picture
@@ -114,6 +116,12 @@ class Factors:
             self._fit(progress_bar("Finding factors", self.model.progress, missing))
         return labels
 
+    def fit_what_can_be(self) -> None:
+        """Like `fit_all`, for a page that can do without. `are_at_hand` then says what failed."""
+        with suppress(DataError, UnsupportedOperationError):
+            if self.training.are_at_hand and can_explain(self.model):
+                self.fit_all()
+
     def fit_for_saving(self) -> None:
         """A file should not need the model for its factors. But no failure may cost the run."""
         if isinstance(self.model.model, nn.Module) and self.training.were_given:
@@ -191,6 +199,10 @@ class Factors:
         shares = self.of(label).context_shares if self.store.has("samples/box") else None
         return None if shares is None or np.isnan(shares[factor]) else float(shares[factor])
 
+    def context_note(self, label: int, factor: int) -> str:
+        share = self.context_share(label, factor)
+        return "" if share is None else f"context share {share:.0%}"
+
     def context_line(self, label: int) -> str:
         """The context shares of the factors that `sentence` names, if they are measured."""
         shares = self.of(label).of_class(self.members(label))[:-1]
@@ -233,9 +245,10 @@ class Factors:
         found, rows, members = self.of(label), self.rows(label), self.members(label)
         best = {k: found.best_examples(k, count, members) for k in factors}
         needed = np.unique([place for places in best.values() for place in places]).astype(int)
-        pictures = dict(zip(needed, self.training.pictures(rows[needed]), strict=True))
+        frames = dict(zip(needed, self.training.frames(rows[needed]), strict=True))
+        is_context = found.is_context or [False] * len(found)
         return {
-            k: [cropped(pictures[place], found.presence[place, k]) for place in places]
+            k: [cropped(frames[place], found.presence[place, k], is_context[k]) for place in places]
             for k, places in best.items()
         }
 
@@ -244,7 +257,7 @@ class Factors:
 
         They are taken from the factors' sample, whose maps are kept.
         """
-        rows, pictures = members.typical(prototype, len(members.rows)), self.training.pictures
+        rows, pictures = members.typical(prototype, len(members.rows)), self.training.close_ups
         if not (self.are_at_hand(members.label) and self.of(members.label).has_grid):
             return [
                 Typical(*each, None) for each in zip(rows, pictures(rows[:count]), strict=False)
@@ -255,8 +268,8 @@ class Factors:
         is_shown = (excess >= 0.5 * excess.max()) | (excess.max() < 0.01)
         maps = factors.relevance[sampled.searchsorted(rows)][:, is_shown].sum(1, float)
         return [
-            Typical(row, picture, _laid_over(picture, kept))
-            for row, picture, kept in zip(rows, pictures(rows), maps, strict=True)
+            Typical(row, frame.picture, _laid_over(frame, kept))
+            for row, frame, kept in zip(rows, self.training.frames(rows), maps, strict=True)
         ]
 
     def on_input(self, inputs: Inputs, focus: Focus) -> InputFactors:
@@ -302,17 +315,22 @@ class Factors:
         return [", ".join(wording.leading(vote, _WORDS_IN_A_NAME)) for vote in votes]
 
 
-def cropped(picture: Picture, presence: np.ndarray) -> Picture:
+def cropped(frame: Frame, presence: np.ndarray, is_context: bool) -> Picture:
     """Cut a picture down to where a factor shows most clearly."""
     if presence.ndim == 0:
-        return picture
-    heatmap = _laid_over(picture, presence.astype(np.float32) ** 4)
-    is_grey = isinstance(picture, np.ndarray) and (picture == picture[..., :1]).all()
-    return crop_to_concept(picture, heatmap, _BLUE_VEIL if is_grey else _GREY_VEIL)
+        return frame.picture
+    heatmap, sample = _laid_over(frame, presence.astype(np.float32) ** 4), frame.sample
+    if frame.box is not None and not is_context:  # it may show more clearly on a neighbour
+        heatmap = heatmap * frame.inside
+    is_grey = isinstance(sample, np.ndarray) and (sample == sample[..., :1]).all()
+    return crop_to_concept(frame.picture, heatmap, _BLUE_VEIL if is_grey else _GREY_VEIL)
 
 
-def _laid_over(picture: Picture, kept: np.ndarray) -> np.ndarray:
-    """A kept map as a heatmap of the picture."""
+def _laid_over(frame: Frame, kept: np.ndarray) -> np.ndarray:
+    """A kept map as a heatmap of the frame's picture."""
+    if frame.box is not None:
+        return frame.cut(kept)
+    picture = frame.picture
     if isinstance(picture, Passage):
         return picture.padded(kept)
     kept = kept.mean(0) if kept.ndim == 3 else kept  # a volume is shown by one slice

@@ -33,6 +33,7 @@ class App {
 
   async start() {
     this.overview = await this.part("overview");
+    this.words = this.overview.words ?? { one: "sample", many: "samples" };
     this.samples = new Samples(this);
     const oninput = () => {
       clearTimeout(this.typing);
@@ -52,7 +53,7 @@ class App {
     });
     const links = [
       link("/", "Overview"),
-      this.overview.findings && link("/samples", "Samples"),
+      this.overview.findings && link("/samples", capital(this.words.many)),
       this.host.isLive && this.overview.hasModel && link("/review", "New"),
     ];
     this.main.before(
@@ -92,6 +93,7 @@ class App {
   }
 
   className = (label) => this.overview.classes[label]?.name ?? "no class";
+  counted = (count) => `${number(count)} ${count === 1 ? this.words.one : this.words.many}`;
   say = (text) => void (this.notice.textContent = text);
   complain = (error) => this.say(error.message);
   onLeaving = (undo) => this.#leaving.push(undo);

@@ -2,6 +2,9 @@
 
 const PROTOTYPES = "A prototype is one typical way in which the model recognises the class.";
 
+const contextOf = (app, { context }) =>
+  context == null ? "" : `${percent(context)} of it comes from outside the ${app.words.one}.`;
+
 function examples(factor) {
   return strip(factor.examples.map(({ tile, row }) => figure(tile, "open", `/sample/${row}`)));
 }
@@ -19,6 +22,7 @@ async function classPage(app, [label]) {
         link(`/factor/${label}/${each.factor}`, each.title),
         ` ${percent(each.share)} `,
         bar(each.share),
+        h("span.hint", {}, ` ${contextOf(app, each)}`),
       ),
       examples(each),
     );
@@ -31,7 +35,7 @@ async function classPage(app, [label]) {
         "h3",
         {},
         link(`/samples?class=${label}&prototype=${place}`, each.title),
-        ` ${percent(each.share)} of the samples`,
+        ` ${percent(each.share)} of the ${app.words.many}`,
       ),
       each.description && h("p", {}, `It uses ${each.description}.`),
       await app.samples.strip(each.rows, { heats: each.heats, sharedLabel: label }),
@@ -41,13 +45,14 @@ async function classPage(app, [label]) {
     h(
       "p",
       {},
-      link(`/samples?class=${label}`, `All ${plural(entry.samples, "sample")}`),
+      link(`/samples?class=${label}`, `All ${app.counted(entry.samples)}`),
       entry.accuracy != null && [
-        `, of which ${percent(entry.accuracy)} are predicted right`,
+        `, of which ${percent(entry.accuracy)} are ${app.words.right}`,
         entry.accuracy < 1 && [" (", link(`/samples?class=${label}&show=errors`, "errors"), ")"],
       ],
       ".",
     ),
+    entry.isMinor && hint("These are too few for factors to say much."),
     findings.length > 0 && [
       h("h2", {}, "Findings"),
       h(
@@ -81,14 +86,14 @@ async function classPage(app, [label]) {
     h("h2", {}, "Prototypes"),
     hint(
       page.prototypes.length
-        ? `${PROTOTYPES} Orange shows the evidence that sets it apart.`
-        : "There are none, since no sample of this class is predicted right.",
+        ? `${PROTOTYPES} ${page.factors.length ? "Orange shows the evidence that sets it apart." : ""}`
+        : `There are none, since no ${app.words.one} of this class is ${app.words.right}.`,
     ),
     await Promise.all(page.prototypes.map(prototype)),
     page.outliers.length > 0 && [
       h("h2", {}, "Outliers"),
       hint(
-        "The strangest samples that are predicted as this class. p is the share of samples that are at least as strange.",
+        `The strangest ${app.words.many} that the model gives this class. p is the share of ${app.words.many} that are at least as strange.`,
       ),
       await app.samples.strip(page.outliers, {
         sharedLabel: label,
@@ -127,7 +132,7 @@ async function factorPage(app, [label, place]) {
       {},
       `It is ${percent(factor.share)} of the evidence for `,
       link(`/class/${label}`, app.className(label)),
-      ".",
+      `. ${contextOf(app, factor)}`,
     ),
     hint(app.overview.names),
     examples(factor),
@@ -139,7 +144,7 @@ async function factorPage(app, [label, place]) {
       h("h2", {}, "Its share in each prototype"),
       h("ul", {}, factor.byPrototype.map(usage)),
     ],
-    h("h2", {}, "Samples that rely on it most"),
+    h("h2", {}, `${capital(app.words.many)} that rely on it most`),
     hint("From the sample of the class that its factors were fitted on."),
     browser(app, () => factor.rows, { sharedLabel: label }),
   ];

@@ -23,6 +23,8 @@ const number = (value) => value.toLocaleString("en");
 const percent = (share) => `${Math.round(100 * share) || 0}%`;
 const chance = (p) => (p < 0.001 ? "< 0.001" : p.toPrecision(2));
 const plural = (count, word) => `${number(count)} ${word}${count === 1 ? "" : "s"}`;
+const rounded = (value) => `${+value.toPrecision(4)}`;
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const joined = (parts) => parts.flatMap((part, place) => (place ? [", ", part] : [part]));
 
 function button(text, onclick, attributes = {}) {
@@ -33,6 +35,7 @@ function button(text, onclick, attributes = {}) {
 function picture(tile, name = "") {
   const frame = h("span.picture");
   if (tile?.src) {
+    frame.classList.toggle("outlined", Boolean(tile.isOutlined));
     frame.append(h("img", { src: tile.src, alt: name, class: tile.isTiny ? "tiny" : null }));
   } else if (tile?.words) {
     const word = ([text, colour]) =>

@@ -137,7 +137,7 @@ function browser(app, rows, { sharedLabel, heats = new Map() } = {}) {
   );
   function update() {
     const { size } = samples.selection;
-    counter.textContent = `${plural(rows().length, "sample")}${size ? `, ${number(size)} selected` : ""}`;
+    counter.textContent = `${app.counted(rows().length)}${size ? `, ${number(size)} selected` : ""}`;
     actions.hidden = !size;
     for (const box of cells.querySelectorAll("input"))
       box.checked = samples.selection.has(+box.dataset.row);
@@ -202,8 +202,9 @@ function annotation(app, rows, done) {
     "form.tools",
     { onsubmit },
     mark,
-    label,
+    app.overview.rowsAreSamples && label,
     name,
     h("button.main", { type: "submit" }, app.host.isLive ? "Save" : "Note"),
+    !app.overview.rowsAreSamples && h("span.hint", {}, "This applies to the whole sample."),
   );
 }

@@ -40,7 +40,7 @@ function findingCard(app, finding) {
     h(
       "a",
       { href: `#/finding/${finding.number}`, "data-key": `all ${finding.number}` },
-      finding.size > 1 ? `All ${number(finding.size)} samples` : "The sample",
+      finding.size > 1 ? `All ${app.counted(finding.size)}` : `The ${app.words.one}`,
     ),
   );
 }
@@ -58,8 +58,8 @@ function classCard(app, entry) {
     );
   const said = [
     entry.id,
-    entry.samples != null && plural(entry.samples, "sample"),
-    entry.accuracy != null && `${percent(entry.accuracy)} predicted right`,
+    entry.samples != null && app.counted(entry.samples),
+    entry.accuracy != null && `${percent(entry.accuracy)} ${app.words.right}`,
     entry.findings && plural(entry.findings, "finding"),
   ];
   const title = entry.samples ? link(`/class/${entry.label}`, entry.name) : entry.name;
@@ -111,7 +111,15 @@ async function frontPage(app, _, query) {
     content.push(
       h("h2", {}, "What it has learned"),
       hint(overview.findings ? `${FACTORS} ${overview.names}` : ""),
-      classes.map((entry) => classCard(app, entry)),
+      classes.filter((entry) => !entry.isMinor).map((entry) => classCard(app, entry)),
+    );
+  }
+  const minor = classes.filter((entry) => entry.isMinor).sort((a, b) => b.samples - a.samples);
+  if (minor.length) {
+    const named = (entry) => [link(`/class/${entry.label}`, entry.name), ` (${entry.samples})`];
+    content.push(
+      h("h2", {}, `Classes with few usable ${app.words.many}`),
+      h("p", {}, joined(minor.map(named))),
     );
   }
   return { title: overview.title, content };
@@ -125,7 +133,7 @@ async function findingPage(app, [place]) {
   ]);
   const title = `Finding ${place}: ${finding.kind} in ${app.className(finding.label)}`;
   const { label, other } = finding;
-  const isArtifact = ["shortcut", "context"].includes(finding.kind);
+  const isArtifact = app.overview.rowsAreSamples && ["shortcut", "context"].includes(finding.kind);
   const content = [
     h("h1", {}, `Finding ${place} `, kindOf(finding)),
     hint(KINDS[finding.kind]),

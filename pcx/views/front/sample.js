@@ -10,12 +10,13 @@ const ORDERS = {
 };
 const FILTERS = {
   "": ["Everything", () => true],
-  errors: ["Wrong predictions", (s, row) => s.label[row] !== s.predicted[row]],
+  errors: ["Wrong predictions", (s, row) => s.isWrong(row)],
   labels: ["Flagged labels", (s, row) => s.suggested[row] >= 0],
   noted: ["With your notes", (s, row) => s.notes.has(row)],
 };
 const ONLY_LIVE =
   "A report has heatmaps of some samples only. To explain any sample, use run.explore() or pcx explore.";
+const SIBLINGS = 24;
 const HEAT = "Orange speaks for the class, and blue against it.";
 
 async function samplesPage(app, _, query) {
@@ -72,10 +73,12 @@ async function samplesPage(app, _, query) {
         ? classes.map((entry) => [entry.label, entry.name])
         : []
       : prototypes;
+  const filters = named({ ...FILTERS, errors: [app.words.errors] });
+  const many = capital(app.words.many);
   const title =
     label === null
-      ? "Samples"
-      : `Samples of ${app.className(label)}${prototype === null ? "" : `, prototype ${prototype}`}`;
+      ? many
+      : `${many} of ${app.className(label)}${prototype === null ? "" : `, prototype ${prototype}`}`;
   const content = [
     h("h1", {}, title),
     h(
@@ -87,7 +90,7 @@ async function samplesPage(app, _, query) {
       ]),
       prototypes.length > 1 &&
         choice("prototype", "Prototype", [["", "All prototypes"], ...prototypes]),
-      choice("show", "Show", named(FILTERS)),
+      choice("show", "Show", filters),
       choice("order", "Order", named(ORDERS)),
     ),
     sampleMap(app, all, points, label === null ? samples.label : samples.prototype, lasso, onLasso),
@@ -99,7 +102,7 @@ async function samplesPage(app, _, query) {
       ),
     ),
     hint(
-      `Samples that the model sees alike lie close together; long distances mean little. Colours are ${label === null ? "labels" : "prototypes"}. Drag around some to list only those, and click to list all again.`,
+      `${many} that the model sees alike lie close together; long distances mean little. Colours are ${label === null ? "classes" : "prototypes"}. Drag around some to list only those, and click to list all again.`,
     ),
     list,
   ];
@@ -123,7 +126,7 @@ async function details(app, found, tile) {
           h("div.maps", {}, strip(found.maps.map(map))),
         ]
       : hint(found.note ?? ONLY_LIVE),
-    found.neighbours.length > 0 && [h("h2", {}, "Nearest training samples"), neighbours],
+    found.neighbours.length > 0 && [h("h2", {}, `Nearest training ${app.words.many}`), neighbours],
   ];
 }
 
@@ -149,9 +152,19 @@ async function samplePage(app, [row]) {
       await details(app, found, tile),
     );
   };
+  const { rowsAreSamples } = app.overview;
+  const isKnown = !rowsAreSamples && samples.given[row] !== NO_LABEL;
+  const siblings = rowsAreSamples
+    ? []
+    : [...samples.index.keys()].filter((x) => x !== row && samples.index[x] === samples.index[row]);
   const about = facts([
-    ["Label", link(`/class/${label}`, app.className(label))],
-    ["Predicted", link(`/class/${predicted}`, app.className(predicted))],
+    samples.value && ["Value", rounded(samples.value[row])],
+    (rowsAreSamples || label !== predicted) && [
+      "Label",
+      link(`/class/${label}`, app.className(label)),
+    ],
+    [samples.value ? "Range" : "Predicted", link(`/class/${predicted}`, app.className(predicted))],
+    isKnown && [`This ${app.words.one} is`, app.words[samples.isWrong(row) ? "wrong" : "right"]],
     samples.prototype[row] >= 0 && [
       "Nearest prototype",
       link(
@@ -162,14 +175,14 @@ async function samplePage(app, [row]) {
     [
       "p-value",
       chance(samples.p_value[row]),
-      "is the share of samples that are at least as strange.",
+      `is the share of ${app.words.many} that are at least as strange.`,
     ],
     !Number.isNaN(p) && [
       "Chance that the label is wrong",
       percent(p),
       samples.suggested[row] >= 0 ? `It looks like ${app.className(samples.suggested[row])}.` : "",
     ],
-    ["Data set index", `${samples.index[row]}`],
+    ["Data set index", `${samples.index[row]}`, siblings.length ? `target ${samples.target[row]}` : ""],
     [
       "Your notes",
       [note?.mark, note?.name, note?.label && `now ${note.label}`].filter(Boolean).join(", "),
@@ -186,12 +199,20 @@ async function samplePage(app, [row]) {
       h("h1", {}, title),
       h("div.beside", {}, large, h("div", {}, about, actions)),
       whenSeen(app, h("div", {}, hint("Explaining…")), more),
+      siblings.length > 0 && [
+        h("h2", {}, `Other ${app.words.many} of this sample`),
+        await samples.strip(siblings.slice(0, SIBLINGS)),
+      ],
     ],
   };
 }
 
-const verdict = (each) =>
-  `${percent(each.p_error)} risk${each.isOutlier ? ", unusual" : ""}: ${each.name}`;
+// A sample in which the model finds nothing has only a name, which says so.
+function verdict({ p_error, isOutlier, name, value }) {
+  if (p_error == null) return name;
+  const said = value == null ? name : rounded(value);
+  return `${percent(p_error)} risk${isOutlier ? ", unusual" : ""}: ${said}`;
+}
 
 async function reviewPage(app) {
   const results = await app.host.request("review", {});
@@ -244,9 +265,11 @@ async function reviewPage(app) {
     (
       await app.host.request("new_tiles", { numbers: places.map((place) => results[place].number) })
     ).map((tile) => picture(tile));
+  const further = ["target", "value"].filter((key) => results.some((each) => each[key] != null));
+  const keys = ["file", "name", "p_error", "p_value", "isOutlier", ...further];
   const table = () => [
-    ["file", "predicted", "p_error", "p_value", "is_outlier"],
-    ...results.map((each) => [each.file, each.name, each.p_error, each.p_value, each.isOutlier]),
+    ["file", "predicted", "p_error", "p_value", "is_outlier", ...further],
+    ...results.map((each) => keys.map((key) => each[key])),
   ];
   const content = [
     h("h1", {}, "New predictions"),
@@ -270,8 +293,15 @@ async function reviewPage(app) {
 
 async function newSamplePage(app, [place]) {
   const found = await app.host.request("new_sample", { number: place });
+  const heading = h("h1", {}, found.file);
+  const large = h("div.large", {}, picture(found.tile, found.file));
+  if (found.p_error == null) {
+    const said = `The model finds no ${app.words.one} here, so there is nothing to judge.`;
+    return { title: found.file, content: [heading, h("p", {}, said), hint(app.words.caveat), large] };
+  }
   const about = facts([
-    ["Predicted", link(`/class/${found.label}`, found.name)],
+    found.value != null && ["Value", rounded(found.value)],
+    [found.value == null ? "Predicted" : "Range", link(`/class/${found.label}`, found.name)],
     ["Risk", percent(found.p_error), "is the chance that this prediction is wrong."],
     ["Verdict", found.isOutlier ? "unusual:" : "ordinary", found.reason],
     [
@@ -282,10 +312,6 @@ async function newSamplePage(app, [place]) {
   ]);
   return {
     title: found.file,
-    content: [
-      h("h1", {}, found.file),
-      h("div.beside", {}, h("div.large", {}, picture(found.tile, found.file)), about),
-      await details(app, found),
-    ],
+    content: [heading, h("div.beside", {}, large, about), await details(app, found)],
   };
 }

@@ -1,6 +1,7 @@
 // The table of all samples, their pictures, and what the user has done with them.
 
 const KEPT_TILES = 1500;
+const [NO_LABEL, CONTRADICTED] = [-1, -2];
 const ARRAYS = { int32: Int32Array, float32: Float32Array };
 
 function decoded({ type, bytes }) {
@@ -33,6 +34,10 @@ class Samples {
     return this.files?.[row] ?? `sample ${this.index[row]}`;
   }
 
+  isWrong(row) {
+    return this.label[row] !== this.predicted[row] || this.given?.[row] === CONTRADICTED;
+  }
+
   // The label is left out where the whole view shares it.
   caption(row, sharedLabel) {
     const [label, predicted, note] = [this.label[row], this.predicted[row], this.notes.get(row)];
@@ -40,8 +45,9 @@ class Samples {
       note?.label && `now ${note.label}`,
       note?.mark,
       note?.name,
-      label !== sharedLabel && this.app.className(label),
-      predicted !== label && `predicted ${this.app.className(predicted)}`,
+      this.value ? rounded(this.value[row]) : label !== sharedLabel && this.app.className(label),
+      predicted !== label && `${this.app.words.instead} ${this.app.className(predicted)}`,
+      this.given?.[row] === CONTRADICTED && this.app.words.wrong,
     ];
     return said.filter(Boolean).join(", ");
   }
@@ -86,8 +92,11 @@ class Samples {
       ? await request("annotate", { rows, ...changes })
       : "Noted on this page only. Export the list to keep it.";
     if (!isLive) window.onbeforeunload = (event) => event.preventDefault(); // until an export
-    for (const row of rows) this.notes.set(row, { ...this.notes.get(row), ...changes });
-    return `${plural(rows.length, "sample")}: ${said}`;
+    const indices = new Set(rows.map((row) => this.index[row])); // a sample's rows share its notes
+    this.index.forEach((index, row) => {
+      if (indices.has(index)) this.notes.set(row, { ...this.notes.get(row), ...changes });
+    });
+    return `${plural(indices.size, "sample")}: ${said}`;
   }
 
   async exportRows(rows) {
@@ -98,6 +107,11 @@ class Samples {
       file: (row) => this.files && this.app.overview.root + this.files[row],
       label: (row) => name(this.label[row]),
       predicted: (row) => name(this.predicted[row]),
+      ...(this.target && {
+        target: (row) => this.target[row],
+        is_contradicted: (row) => (this.given[row] === NO_LABEL ? "" : this.isWrong(row)),
+      }),
+      ...(this.value && { value: (row) => this.value[row] }),
       prototype: (row) => this.prototype[row],
       p_value: (row) => this.p_value[row],
       p_label_error: (row) => this.p_label_error[row],
