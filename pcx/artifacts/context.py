@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
+from pcx.artifacts.groups import Groups
 from pcx.artifacts.imitation import DONORS, Imitation
 from pcx.artifacts.observer import Observer, at_size
 from pcx.artifacts.pasting import Paste
+from pcx.data.classes import NO_CLASS
 from pcx.run.fit import Fit
 from pcx.run.members import members_of
 from pcx.store.reader import RelevanceStore
@@ -18,7 +20,11 @@ def context_factors(store: RelevanceStore, fit: Fit) -> list[tuple[int, int, flo
     found = []
     for label in fit.factors.labels():
         factors = fit.factors[label]
-        if factors.has_grid and any(factors.is_context or ()):
+        if (
+            store.classes.names[label] != NO_CLASS
+            and factors.has_grid
+            and any(factors.is_context or ())
+        ):
             shares = factors.of_class(members_of(store, fit, label))
             found += [
                 (label, k, float(shares[k])) for k, x in enumerate(factors.is_context or ()) if x
@@ -41,7 +47,8 @@ def context_paste(
     presence = at_size(presence[:, None], observer.positions)
     peaks = presence.amax(list(range(1, presence.ndim)), keepdim=True)
     # Covering a recipient changes its prediction too, so the control pastes from other classes.
-    others = np.random.default_rng(0).permutation(store.indices[store.targets != label])[:DONORS]
+    lacks_it = Groups(store, observer.extractor.task).lack(label, store.sample_indices)
+    others = np.random.default_rng(0).permutation(store.sample_indices[lacks_it])[:DONORS]
     masks = (presence > _CLEAR * peaks).float()
     paste = Paste(observer.load(samples[:DONORS]), masks, False, "context", observer.load(others))
     return samples, Imitation(observer, paste, 1.0)

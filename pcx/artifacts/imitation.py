@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from pcx.artifacts.filters import Filter, Recolouring
-from pcx.artifacts.observer import OF_THE_INPUT, Change, Observer, Views
+from pcx.artifacts.observer import OF_PLACES, OF_THE_INPUT, Change, Observer, Views
 from pcx.artifacts.pasting import Paste, fixed_paste, moving_paste
 from pcx.artifacts.patterns import Detector
 from pcx.data.batches import Inputs
@@ -96,6 +96,11 @@ class Contrast:
     def separation_in_the_input(self) -> float:
         """Likewise without the network's layers, which were trained to tell classes apart."""
         return max(x.separation for name, x in self._detectors.items() if name in OF_THE_INPUT)
+
+    @property
+    def separation_in_content(self) -> float:
+        """Likewise without the views in which the same object differs by its place."""
+        return max(x.separation for name, x in self._detectors.items() if name not in OF_PLACES)
 
     def imitation(self) -> Imitation | None:
         """The most faithful transplant; None if none makes clean samples look marked."""

@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from pcx.artifacts.context import context_factors, context_paste
+from pcx.artifacts.numbers import residuals_of
 from pcx.artifacts.observer import Observer
 from pcx.artifacts.search import ArtifactSearch
 from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.stored import can_explain
+from pcx.model.tasks import Regression
 from pcx.run.artifacts import Artifact, Search
 from pcx.run.fit import Fit
 from pcx.store.reader import RelevanceStore
@@ -45,20 +47,28 @@ class Inspection:
         """Fill `fit.search` if model and samples are at hand. Give any problem with them."""
         if self._fit.search is not None:
             return None
-        if self._store.fingerprint.get("task"):
-            self._fit.search = Search([], 0, "They are sought only for classifiers.")
+        if self._store.task_name == "custom":
+            self._fit.search = Search([], 0, "They are sought only for pcx's own tasks.")
         elif self.observer is not None and self.observer.are_tokens:
             reason = "In text, the factors show the words that the model relies on."
             self._fit.search = Search([], 0, reason)
         elif self.observer is not None:
             with self._model.unchanged():
                 self._fit.search = ArtifactSearch(self.observer, self._store).run()
+        if (
+            self._fit.search
+            and self.observer
+            and isinstance(task := self.observer.extractor.task, Regression)
+        ):
+            residuals = residuals_of(self.observer.source, self._store, task)
+            self._fit.search = replace(self._fit.search, residuals=residuals)
         return self._problem
 
     def context(self) -> list[Artifact] | None:
         """The largest context factors, each tested like an artifact. None if that cannot be."""
         store, fit, found = self._store, self._fit, []
-        if not fit.naming or store.fingerprint.get("task") or self.observer is None:
+        is_measured = store.has("samples/box")  # the context of boxes and regions needs no test
+        if not fit.naming or is_measured or store.task_name == "custom" or self.observer is None:
             return None
         search = ArtifactSearch(self.observer, store)
         for label, factor, _ in context_factors(store, fit)[:_CONTEXT_FACTORS]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pcx.artifacts import surface
+from pcx.artifacts.margins import has_margins, margins_in
 from pcx.data.batches import Batch, Inputs, main_input
 from pcx.data.sources import Indexed
 from pcx.model.concept_model import ConceptModel
@@ -30,13 +31,15 @@ OF_THE_INPUT = (
     "colours",
     PALETTE,
 )
+OF_PLACES = "edges", "layout", "fine layout"  # these also tell where in the input an object is
 _MOST_CHANNELS, _LAYOUT_VALUES = 160, 500
+_COST_OF_VIEWS = 1 / 3  # of a forward pass
 Views = dict[str, np.ndarray]  # each is (samples, channels, *cells); an overall view has no cells
 Change = Callable[[Inputs, np.random.Generator], Inputs]
 
 
 class Outputs(NamedTuple):
-    logits: Tensor  # of the data's classes
+    logits: Tensor  # of the data's classes; their margins, if the task has such
     summaries: Tensor  # the depths of a store, side by side
 
 
@@ -55,6 +58,8 @@ class Observer:
         example = source.example()
         self.extractor = model.extractor(example)
         self.engine = engine = self.extractor.engine
+        self.has_margins = has_margins(self.extractor.task)
+        self.passes = 0.0  # the work so far, in forward passes of one sample
         self.are_tokens = takes_tokens(engine)
         self.positions = input_positions(engine, example)
         x = main_input(example)
@@ -89,11 +94,13 @@ class Observer:
 
     def views(self, indices: np.ndarray, *changes: Change) -> Views:
         """All views of these samples, after the `changes`."""
+        self.passes += _COST_OF_VIEWS * len(indices)
         found = self.run(indices, lambda batch: self._views(changed(batch, changes)))
         return {name: np.concatenate([part[name] for part in found]) for name in found[0]}
 
     def outputs(self, indices: np.ndarray, *changes: Change) -> Outputs:
         """The results of a whole forward pass over these samples, after the `changes`."""
+        self.passes += len(indices)
         found = self.run(indices, lambda batch: self._outputs(changed(batch, changes)))
         return Outputs(*map(torch.cat, zip(*found, strict=True)))
 
@@ -108,6 +115,8 @@ class Observer:
             trace = self.engine.forward(inputs, self.extractor.layers, taps=depths.taps(inputs))
             summaries = list(depths.read(inputs, trace).values())
         logits = trace.logits.detach().float()[:, self.extractor.classes.output_array]
+        if self.has_margins:
+            logits = margins_in(trace, self.extractor.task, logits)
         return Outputs(logits.cpu(), torch.cat(summaries or [logits], 1).cpu())
 
     def _views(self, inputs: Inputs) -> Views:

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pcx.audit import foreign, shortcuts, slices
+from pcx.audit import foreign, shortcuts, slices, surroundings
 from pcx.audit.discoveries import adjusted
 from pcx.audit.duplicates import duplicate_groups
-from pcx.audit.features import depths_of
-from pcx.audit.findings import DUPLICATES, LEAK, MISLABELLED, OUTLIERS, WEAK, Audit, Lead
-from pcx.audit.labels import label_errors
+from pcx.audit.findings import DUPLICATES, LEAK, OUTLIERS, WEAK, Audit, Lead
+from pcx.audit.mislabelled import LabelChecks
 from pcx.audit.shared import shared_strategies
+from pcx.audit.tasks import is_background, is_classifier, one_of_each_sample, why_not
 from pcx.audit.wording import findings_of
-from pcx.data.labels import CONTRADICTED
+from pcx.data.labels import CONTRADICTED, NO_LABEL
 from pcx.data.rows import Rows
 from pcx.errors import PCXError
 from pcx.prototypes.matching import by_class
@@ -30,7 +30,6 @@ NEEDS_THE_MODEL = (
     "That needs the model and its training samples: PCX.load(path, model, data), or --model and "
     "--data."
 )
-_FEWEST_LABELS = 30
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Auditor:
         store = self.store
         # A target that the labels merely contradict belongs to no class.
         self._rows = store.rows(self.fit.layers)[store.labels != CONTRADICTED]
-        self._classes = {c: self._rows.positions[x] for c, x in by_class(self._rows.label)}
+        self._classes = dict(by_class(store.targets))
         self._checks: list[tuple[str, bool, str]] = []
         self._groups = np.unique(store.indices, return_inverse=True)[1]
         self._samples = pd.DataFrame(
@@ -59,9 +58,16 @@ class Auditor:
         ).assign(suggested=pd.NA, duplicate_of=pd.NA)
 
     def run(self, min_score: float = 0.0) -> Audit:
-        leads = [*self._artifacts(), *self._context(), *self._duplicates(), *self._labels()]
+        leads = [*self._artifacts(), *self._context(), *self._duplicates()]
+        labels = LabelChecks(
+            self.store, self.fit, self.rate, self._groups, self._samples, self._note
+        )
+        leads += labels.leads()
         leads += self._small_groups(leads)
-        leads += shared_strategies(self.store, self.fit)
+        if reason := why_not(self.store, "shared strategies"):
+            self._note("shared strategies", False, reason)
+        else:
+            leads += shared_strategies(self.store, self.fit)
         findings = findings_of(self.store, self.fit, leads)
         return Audit(
             findings[findings["score"] >= min_score].reset_index(drop=True),
@@ -76,13 +82,23 @@ class Auditor:
         search = self.fit.search
         if search is None:
             reason = self.why_no_search or NEEDS_THE_MODEL
+            if not is_classifier(self.store):  # pooled features mix all that a sample shows
+                self._note("artifacts", False, reason)
+                return
             self._note("artifacts by place, and their effect", False, reason)
             search = shortcuts.search_in_store(self._rows)
         self._note("artifacts", bool(search.hypotheses), search.scope)
         yield from self._leads_of(search.artifacts, search.hypotheses)
 
     def _context(self) -> Iterator[Lead]:
-        if self.context is not None:
+        if self.store.has("samples/box"):
+            labels = surroundings.measured_classes(self.fit)
+            scope = f"in {len(labels)} of {len(self._classes)} classes"
+            reason = "No class has its factors yet. Call factors(label), then audit again."
+            self._note("context factors", bool(labels), scope if labels else reason)
+            for label in labels:
+                yield from surroundings.context_of(self.store, self.fit, label)
+        elif self.context is not None:
             self._note("context factors", True, f"(the {len(self.context)} largest)")
             yield from self._leads_of(self.context, len(self.context))
         elif len(self.store.description["input_shape"]) == 3:  # only images can be named
@@ -107,7 +123,9 @@ class Auditor:
         if self.test is not None:
             once = np.unique(self.test.index, return_index=True)[1]
             sketches = np.vstack([sketches, self.test[once].column("sketch")])
-        self._note("duplicates", True, "" if self.test is None else "(also of the test set)")
+        scopes = ["(also of the test set)"] * (self.test is not None)
+        scopes += ["(among samples with a target)"] * (len(indices) < len(store.sample_indices))
+        self._note("duplicates", True, " ".join(scopes))
         groups, p_values = duplicate_groups(sketches, self.rate)
         self._groups = groups[sample]
         _, first, group, sizes = np.unique(
@@ -116,21 +134,22 @@ class Auditor:
         is_copy = (first[group] != np.arange(len(indices)))[sample]
         self._samples.loc[is_copy, "duplicate_of"] = indices[first[group]][sample][is_copy]
         labels = pd.Series(store.targets[firsts]).groupby(group)
-        is_mixed = (labels.transform("nunique") > 1).to_numpy()[sample]
+        # The rows of other tasks follow the predictions, and cannot tell whether labels agree.
+        is_mixed = (labels.transform("nunique") > 1).to_numpy()[sample] & is_classifier(store)
         is_leaked = np.isin(self._groups, groups[len(indices) :])
         claims = [
             (
                 DUPLICATES,
                 (sizes[group] > 1)[sample] & ~is_mixed,
                 0.5,
-                "have a copy with the same label.",
+                "have a copy with the same label." if is_classifier(store) else "have a copy.",
             ),
             (DUPLICATES, is_mixed, 1, "have a copy with another label."),
             (LEAK, is_leaked, 1, "have a copy in the test set, which flatters its results."),
         ]
         for kind, holds, weight, predicate in claims:
             for label, rows in self._classes.items():
-                if len(rows := rows[holds[rows]]):
+                if len(rows := rows[holds[rows] & (store.numbers[rows] == 0)]):
                     rows = rows[np.argsort(self._groups[rows], kind="stable")]
                     p_value = min(self.rate, p_values[sample[rows]].min())
                     lead = Lead(kind, label, rows, predicate, p_value, weight * len(rows))
@@ -146,86 +165,32 @@ class Auditor:
         said = f"{lead.predicate[:-1]}, such as {name} in {store.classes.in_words(other)}."
         return lead._replace(predicate=said, other_label=other)
 
-    def _labels(self) -> Iterator[Lead]:
-        store, names = self.store, self.store.classes.names
-        rows = self._rows[store.labels[self._rows.positions] >= 0]
-        is_usable = store.fingerprint["target"] == "label" and len(rows) >= _FEWEST_LABELS
-        if not (is_usable and len(np.unique(rows.label)) > 1):
-            note = f"That needs {_FEWEST_LABELS} labelled samples or more, of several classes."
-            self._note("labels", False, note)
-            return
-        found = label_errors(rows, self._groups[rows.positions], len(names))
-        note = ""
-        if found.depth != depths_of(rows)[-1]:
-            note = f"(at the layer {found.depth}, since later ones know them by heart)"
-        elif self.fit.tests.trust[0] < 0.5:
-            note = "(but a network that has memorised its labels hides most errors)"
-        self._note("labels", True, note)
-        for column, values in zip(
-            ("p_label_error", "suggested", "is_label_error"), found, strict=False
-        ):
-            self._samples.loc[rows.positions, column] = values
-        flagged = np.flatnonzero(found.is_error)
-        flagged = flagged[np.argsort(-found.p_error[flagged], kind="stable")]
-        for label, places in by_class(rows.label[flagged]):
-            members = flagged[np.sort(places)]
-            votes = np.bincount(found.suggested[members])
-            other, p_errors = int(votes.argmax()), found.p_error[members]
-            how_many = (
-                ""
-                if votes.max() == len(members)
-                else f"other classes, {votes.max():,} of them like "
-            )
-            predicate = (
-                f"look like {how_many}{store.classes.in_words(other)}, and may be mislabelled."
-            )
-            if (p_value := np.prod(1 - p_errors)) <= self.rate:
-                yield Lead(
-                    MISLABELLED,
-                    label,
-                    rows.positions[members],
-                    predicate,
-                    p_value,
-                    p_errors.sum(),
-                    other,
-                )
-        for label, members in self._classes.items():
-            if (
-                not store.is_correct[members].any()
-                and not found.is_error[rows.label == label].all()
-            ):
-                yield self._never_recognised(label, members)
-
-    def _never_recognised(self, label: int, rows: np.ndarray) -> Lead:
-        votes = np.bincount(self.store.predictions[rows])
-        predicate = (
-            f"are never recognised as that. The model calls {votes.max():,} of them "
-            f"{self.store.classes.in_words(int(votes.argmax()))}; they may be mislabelled."
-        )
-        return Lead(MISLABELLED, label, rows, predicate, np.nan, len(rows), int(votes.argmax()))
-
     def _small_groups(self, known: list[Lead]) -> list[Lead]:
         """Foreign groups and weak slices, among samples that no graver finding accounts for."""
         store, rows = self.store, self.store.rows(self.fit.layers)
-        groups = foreign.ForeignGroups(self._rows)
+        no_groups = why_not(store, "foreign groups")
+        groups = foreign.ForeignGroups(self._rows) if len(self._rows) and not no_groups else None
         is_free = ~self._samples["is_label_error"].to_numpy(bool)
+        if not is_classifier(store):
+            is_free &= store.labels != NO_LABEL
         is_distinct = self._samples["duplicate_of"].isna().to_numpy()
 
         def in_class(label: int) -> tuple[list[Lead] | None, list[Lead] | None]:
             of_class = self._classes[label]
-            members = of_class[is_distinct[of_class]]
-            free = members[is_free[members]]
+            distinct = of_class[is_distinct[of_class]]
+            members = one_of_each_sample(store, distinct[store.labels[distinct] != CONTRADICTED])
+            free = one_of_each_sample(store, distinct[is_free[distinct]])
             has_errors = (~store.is_correct[free]).sum() >= slices.FEWEST_ERRORS
-            is_large = len(members) >= foreign.SMALLEST_CLASS
+            is_large = len(members) >= foreign.SMALLEST_CLASS and not is_background(store, label)
             return (
-                list(_foreign(groups, rows[members], label)) if is_large else None,
+                list(_foreign(groups, rows[members], label)) if groups and is_large else None,
                 list(_weak(rows[free], self._groups[free], label)) if has_errors else None,
             )
 
         with closing(Pool().map(in_class, self._classes)) as results:
             found = list(progress_bar("Auditing", self.progress, results, total=len(self._classes)))
         reasons = {
-            "foreign groups": f"No class has {foreign.SMALLEST_CLASS} samples.",
+            "foreign groups": no_groups or f"No class has {foreign.SMALLEST_CLASS} samples.",
             "weak slices": "The model makes too few errors on its training samples. Fit a run on "
             "held-out samples to find some.",
         }

@@ -13,7 +13,7 @@ from pcx.support.illustrated import Table
 SHORTCUT, UNUSED, CONTEXT = "shortcut", "unused artifact", "context"
 MISLABELLED, DUPLICATES, LEAK = "mislabelled", "duplicates", "test leak"
 OUTLIERS, WEAK, SHARED = "outliers", "weak slice", "shared strategy"
-DISTINCT = "distinct group"
+DISTINCT, MISSING = "distinct group", "missing labels"
 _SHOWN = 10
 
 
@@ -34,6 +34,7 @@ class Finding(NamedTuple):
     p_value: float
     effect: float
     factor: int | None
+    rows: np.ndarray
 
 
 class Lead(NamedTuple):
@@ -60,8 +61,10 @@ class Audit:
         A row for each, the most harmful first.
 
         - `kind`: "shortcut", "unused artifact", "distinct group", "context", "mislabelled",
-          "duplicates", "test leak", "outliers", "weak slice" or "shared strategy".
+          "missing labels", "duplicates", "test leak", "outliers", "weak slice" or "shared
+          strategy".
         - `label`, `class_name`, `size`, and `samples`: data set indices, the clearest first.
+        - `rows`: positions in the store, which say which of a sample's targets are meant.
         - `score`: the percentage of all samples that it can harm.
         - `p_value`: adjusted for all that was searched for findings of its kind.
         - `effect`: for what was transplanted, the share of other classes' samples that it turns
@@ -113,6 +116,11 @@ class Audit:
 
 
 def rows_of_finding(store: RelevanceStore, finding: Any) -> np.ndarray:
-    """The stored rows of a finding's samples, in their order."""
-    candidates = np.flatnonzero(store.targets == finding.label)
+    """The stored rows of a finding, the clearest first. Of an artifact, one for each sample."""
+    if store.fingerprint.get("task") and hasattr(finding, "rows"):
+        return np.asarray(finding.rows)
+    is_candidate = store.targets == finding.label
+    if store.task_name == "regression":  # an artifact may lie in several ranges of an output
+        is_candidate = store.numbers == finding.label // store.description["task"]["ranges"]
+    candidates = np.flatnonzero(is_candidate)
     return candidates[store.indices[candidates].searchsorted(finding.samples)]

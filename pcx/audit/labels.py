@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import cross_val_predict
 
-from pcx.audit.features import depths_of, in_blocks, main_directions
+from pcx.audit.features import in_blocks, main_directions
 from pcx.audit.neighbours import nearest
 from pcx.audit.noise import Noise
 from pcx.audit.probe import FOLDS, Probe
@@ -28,9 +28,8 @@ class LabelErrors(NamedTuple):
     depth: str  # the deepest that was trusted
 
 
-def label_errors(rows: Rows, groups: np.ndarray, classes: int) -> LabelErrors:
-    """Judge labelled rows of two classes or more. The rows of a group are copies."""
-    depths = depths_of(rows)
+def label_errors(rows: Rows, groups: np.ndarray, classes: int, depths: list[str]) -> LabelErrors:
+    """Judge labelled rows of two classes or more. A group is of one sample and its copies."""
     folds = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
     probes = [Probe(rows, depth, folds, classes) for depth in depths]
     candidates, scores = _probed(rows, probes)
@@ -53,7 +52,7 @@ def label_errors(rows: Rows, groups: np.ndarray, classes: int) -> LabelErrors:
     suggested = candidates[np.arange(len(rows)), 1 + after[:, 1:].argmax(1)]
     p_error = after[:, 1:].sum(1)
     p_error *= 1 - _predictability(rows, depths[:trusted], p_error, suggested)
-    return LabelErrors(p_error, suggested, _best_flags(p_error), depths[trusted - 1])
+    return LabelErrors(p_error, suggested, best_flags(p_error), depths[trusted - 1])
 
 
 def _probed(rows: Rows, probes: list[Probe]) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +109,7 @@ def _predictability(
     return found
 
 
-def _best_flags(p_error: np.ndarray) -> np.ndarray:
+def best_flags(p_error: np.ndarray) -> np.ndarray:
     """Flag as many as give the best expected F1."""
     ordered = -np.sort(-p_error)
     expected = 2 * ordered.cumsum() / (np.arange(1, len(ordered) + 1) + ordered.sum())

@@ -40,7 +40,9 @@ def sample_table(
             "finding": finding,
             "p_label_error": judged["p_label_error"],
             "is_label_error": judged["is_label_error"],
-            "suggested": np.where(judged["is_label_error"], suggested, ""),
+            "suggested": np.where(
+                judged["is_label_error"] & judged["suggested"].notna(), suggested, ""
+            ),
             "duplicate_of": judged["duplicate_of"],
         }
     )

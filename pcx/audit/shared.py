@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.preprocessing import normalize
 
 from pcx.audit.findings import SHARED, Lead
+from pcx.data.classes import NO_CLASS
 from pcx.prototypes.matching import compress
 from pcx.run.fit import Fit
 from pcx.run.members import members_of
@@ -20,10 +21,13 @@ def shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Lead]:
     each = {
         c: compress(mixtures.means(c), 1 / fit.prototypes.power).astype(np.float32)
         for c in mixtures
+        if names[c] != NO_CLASS
     }
+    if not each:
+        return
     owners = np.array([(c, k) for c, means in each.items() for k in range(len(means))])
     means = normalize(np.vstack(list(each.values())))
-    for label in mixtures:
+    for label in each:
         cosines = means[owners[:, 0] == label] @ means.T * (owners[:, 0] > label)
         prototype, place = np.unravel_index(cosines.argmax(), cosines.shape)
         if cosines.max() >= _SHARED_FROM:

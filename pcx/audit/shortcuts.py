@@ -12,6 +12,7 @@ from pcx.artifacts.screening import (
 )
 from pcx.audit.features import depths_of, features, in_blocks
 from pcx.audit.findings import CONTEXT, DISTINCT, SHORTCUT, UNUSED, Lead, rows_of_finding
+from pcx.audit.tasks import is_classifier
 from pcx.data.rows import Rows
 from pcx.prototypes.matching import by_class
 from pcx.run.artifacts import Artifact, Search
@@ -25,7 +26,9 @@ _FEW_CLOSE_CALLS = 0.95  # training accuracy
 
 def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: float) -> Lead:
     rows, name = rows_of_finding(store, artifact), store.classes.in_words(artifact.label)
-    others = np.sum(store.targets != artifact.label)
+    others = len(store.sample_indices) - len(
+        np.unique(store.indices[store.targets == artifact.label])
+    )
     if artifact.is_doubtful:
         predicate = (
             f"stand apart from all others in their {artifact.what.removesuffix(' by place')}. "
@@ -38,10 +41,20 @@ def lead_of(store: RelevanceStore, artifact: Artifact, p_value: float, rate: flo
             "model relies on it is not tested."
         )
         return Lead(SHORTCUT, artifact.label, rows, predicate, p_value, len(rows))
-    is_felt = artifact.shift >= _SHIFT and store.is_correct.mean() >= _FEW_CLOSE_CALLS
+    is_regression = store.task_name == "regression"  # there the shift is itself the harm
+    has_wide_margins = store.is_correct.mean() >= _FEW_CLOSE_CALLS
+    is_felt = artifact.shift >= _SHIFT and (has_wide_margins or is_regression)
     is_used = artifact.p_effect <= rate and (artifact.flips >= _FLIPS or is_felt)
-    if artifact.flips >= _FLIPS or not is_used:
-        effect = f"Adding it turns {max(artifact.flips, 0):.0%} of other samples into {name}"
+    flips = f"{max(artifact.flips, 0):.0%}"
+    if is_regression:
+        effect = (
+            "Adding it to samples on the other side of the reference moves their output this way "
+            f"by {artifact.shift:.1f} standard deviations, and {flips} of them across"
+        )
+    elif artifact.flips >= _FLIPS or not is_used:
+        effect = f"Adding it turns {flips} of other samples into {name}"
+        if not is_classifier(store):
+            effect = f"Adding it makes the model find {name} in {flips} of the samples without any"
     else:
         effect = (
             f"Adding it to other samples raises the logit of {name} by {artifact.shift:.1f} "

@@ -3,12 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from pcx.audit.findings import Finding, Lead
+from pcx.audit.findings import DISTINCT, DUPLICATES, LEAK, SHORTCUT, UNUSED, Finding, Lead
+from pcx.audit.tasks import noun_of
 from pcx.run.fit import Fit
 from pcx.run.members import group_key
 from pcx.store.reader import RelevanceStore
 
 _READ = 500  # rows of a group, and of the rest of its class
+_OF_WHOLE_SAMPLES = SHORTCUT, UNUSED, DISTINCT, DUPLICATES, LEAK
 
 
 def findings_of(store: RelevanceStore, fit: Fit, leads: list[Lead]) -> pd.DataFrame:
@@ -20,12 +22,10 @@ def findings_of(store: RelevanceStore, fit: Fit, leads: list[Lead]) -> pd.DataFr
 
 def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
     of_class = np.flatnonzero(store.targets == lead.label)
-    is_member, samples = np.isin(of_class, lead.rows), store.indices[lead.rows]
+    is_member, samples = np.isin(of_class, lead.rows), pd.unique(store.indices[lead.rows])
     class_name = store.classes.names[lead.label]
     name = fit.naming.get("findings", {}).get(group_key(lead.label, samples), "")
     guess = f" By a machine's guess, what sets them apart is “{name}”." if name else ""
-    share = f"{is_member.mean():.0%}" if is_member.mean() >= 0.005 else "under 1%"
-    who = f"{len(samples):,} of {len(of_class):,} samples of {store.classes.in_words(lead.label)}"
     is_fitted = store.is_correct[of_class]
     prototypes, in_group = fit.prototype[of_class][is_fitted], is_member[is_fitted]
     return Finding(
@@ -35,15 +35,28 @@ def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
         100 * lead.at_stake / len(store),
         len(samples),
         samples,
-        _concepts(store, fit, of_class[is_member], of_class[~is_member]),
+        _concepts(store, fit, np.sort(lead.rows), of_class[~is_member]),
         [k for k in np.unique(prototypes).tolist() if in_group[prototypes == k].mean() > 0.5],
         lead.other_label,
-        f"{who} ({share}) {lead.predicate}{guess}",
+        f"{_who(store, lead)} {lead.predicate}{guess}",
         name,
         float(lead.p_value),
         float(lead.effect),
         lead.factor,
+        lead.rows,
     )
+
+
+def _who(store: RelevanceStore, lead: Lead) -> str:
+    labels = np.unique(store.targets[lead.rows])  # several only for the ranges of a regression
+    everyone = store.indices[np.isin(store.targets, labels)]
+    noun = noun_of(store)
+    if lead.kind in _OF_WHOLE_SAMPLES and noun != "samples":
+        everyone, noun = np.unique(everyone), f"images with {noun}"
+    share = len(lead.rows) / len(everyone)
+    names = " or ".join(map(store.classes.in_words, labels.tolist()))
+    percent = f"{share:.0%}" if share > 0.005 else "under 1%"
+    return f"{len(lead.rows):,} of {len(everyone):,} {noun} of {names} ({percent})"
 
 
 def _concepts(store: RelevanceStore, fit: Fit, group: np.ndarray, rest: np.ndarray) -> list[int]:

@@ -30,6 +30,7 @@ class Search:
     artifacts: list[Artifact]
     hypotheses: int
     scope: str  # what was searched, in words; without any hypothesis, why nothing was
+    residuals: np.ndarray | None = None  # of a regression: each row's label less its prediction
 
     def places_of(self, samples: np.ndarray) -> list[np.ndarray]:
         """Where the artifact of these samples lies in the first of them, if that is known."""
@@ -43,4 +44,4 @@ class Search:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         found = [Artifact(**state["artifacts"][key]) for key in sorted(state["artifacts"], key=int)]
-        return cls(found, state["hypotheses"], state["scope"])
+        return cls(found, state["hypotheses"], state["scope"], state.get("residuals"))

@@ -13,7 +13,7 @@ from pcx.audit import neighbours
 from pcx.audit.discoveries import adjusted
 from pcx.audit.duplicates import duplicate_groups
 from pcx.audit.foreign import clearest_group
-from pcx.audit.labels import _best_flags
+from pcx.audit.labels import best_flags
 from pcx.audit.probe import FOLDS, Probe
 from pcx.data.rows import Rows
 from pcx.data.table import MemoryTable
@@ -68,7 +68,7 @@ def test_flags_give_the_best_f1_for_true_probabilities():
     p_error = rng.beta(0.2, 1.5, 20_000)
     is_wrong = rng.random(20_000) < p_error
     best = max(f1_score(is_wrong, p_error > x) for x in np.linspace(0.05, 0.9, 18))
-    assert f1_score(is_wrong, _best_flags(p_error)) > best - 0.005
+    assert f1_score(is_wrong, best_flags(p_error)) > best - 0.005
 
 
 @pytest.mark.parametrize("law", ["normal", "exponential", "lognormal", "standard_cauchy"])
