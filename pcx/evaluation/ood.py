@@ -14,11 +14,13 @@ from pcx.data.classes import Classes, require_class_folders, require_matching_la
 from pcx.data.labels import NO_LABEL
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed, Source
-from pcx.errors import DataError, PCXError
+from pcx.errors import DataError, ModelError, PCXError
 from pcx.evaluation.ood_results import MEAN, OODResults, Scores
 from pcx.extraction.filling import Extraction
 from pcx.interpretation import CODE
 from pcx.model.concept_model import ConceptModel
+from pcx.model.tasks import BuiltIn, Classification, Embedding, task_of
+from pcx.model.tasks.names import name_of
 from pcx.prototypes.scores.catalogue import default_names, score_of, title_of
 from pcx.prototypes.scores.protocol import Score, checked_scores, fitted_copy
 
@@ -106,7 +108,9 @@ def _measure(
     def path_of(title: str) -> Path | None:
         return None if folder is None else folder / f"{quote(title, safe=' ')}.h5"
 
+    _require_task(model, detectors)
     training = Extraction(model, model.open_training(train), "label", keep_outputs=True)
+    _require_task(training.model, detectors)  # the data has settled "auto"
     sources = [training.model.open(data) for data in sets.values()]
     are_indexed = all(isinstance(source, Indexed) for source in (training.source, *sources))
     if not are_indexed and not all(map(_reads_rows, (detectors or {}).values())):
@@ -135,6 +139,20 @@ def _measure(
         else:
             scores[title] = _scores_on_images(detector, training.model, training.source, sources)
     return scores, _misclassified(passes[0], sources[0], training)
+
+
+def _require_task(model: ConceptModel, detectors: Mapping[str, Any] | None) -> None:
+    task = task_of(model.task)
+    if isinstance(task, BuiltIn) and not isinstance(task, Classification):
+        raise ModelError(
+            f"The benchmark compares one class for each sample, but the task is {name_of(task)}. "
+            "Compare the rows of run.predict with ood_metrics instead."
+        )
+    if isinstance(task, Embedding) and not all(map(_reads_rows, (detectors or {}).values())):
+        raise ModelError(
+            "CODE and detector objects read the model's own logits, but the task is embedding. "
+            "Leave them out."
+        )
 
 
 def _misclassified(rows: Rows, test: Source, training: Extraction) -> np.ndarray | None:

@@ -17,7 +17,7 @@ from pcx.data.sources import Indexed, InMemory, Source
 from pcx.errors import DataError, ModelError
 from pcx.interpretation.response import Response
 from pcx.model.concept_model import ConceptModel
-from pcx.model.tasks import Classification, task_of
+from pcx.model.tasks import Classification, Detection, Segmentation, Task, task_of
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Trace
@@ -38,13 +38,7 @@ class LayerReader:
         progress: bool | None = None,
     ) -> None:
         settings = ConceptModel.of(model, layers=layer, classes=classes, progress=progress)
-        task = task_of(settings.task)
-        if type(task) is not Classification:
-            raise ModelError(
-                f"{type(self).__name__} explains the class with the highest logit, but the model "
-                f"has the task {type(task).__name__}. To explain that class all the same, pass "
-                "ConceptModel.of(model, task='classification')."
-            )
+        self._require_classifier(task_of(settings.task))
         self.model, self.layer, self.classes = settings.module, layer, classes
         self._concept_model = settings
 
@@ -134,6 +128,8 @@ class LayerReader:
         """
         settings = self._with_true_gradients()
         engine = settings.engine(x)
+        if engine.kind != "flat":
+            self._require_classifier(Detection() if engine.kind == "boxes" else Segmentation())
         return engine, settings.find_layers(engine, self.choose_layers(engine))
 
     def class_map(self, x: Tensor) -> ClassMap:
@@ -300,7 +296,19 @@ class LayerReader:
         settings.concept_axis = {
             layer.name: layer.axis for layer in layers if layer.axis is not None
         }
-        return settings.adapted(source)
+        adapted = settings.adapted(source)
+        self._require_classifier(task_of(adapted.task))
+        return adapted
+
+    def _require_classifier(self, task: Task) -> None:
+        if type(task) is Classification:
+            return
+        remedy = "To explain it all the same, pass ConceptModel.of(model, task='classification')."
+        raise ModelError(
+            f"{type(self).__name__} explains the class with the highest logit, but the model has "
+            f"the task {type(task).__name__}. "
+            + ("Use PCX or CRP." if isinstance(task, Detection | Segmentation) else remedy)
+        )
 
     def _settle(self, source: Source) -> None:
         """Take from this data the classes and the kind of inputs, where those are still open."""

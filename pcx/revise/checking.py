@@ -16,8 +16,8 @@ from pcx.data.batches import Batch, map_tensors
 from pcx.data.sources import Indexed
 from pcx.errors import CorrectionError, DataError
 from pcx.relevance.private import private_copy
-from pcx.relevance.signature import plain_logits
-from pcx.revise.pairs import Pairs, labels_of
+from pcx.revise.outcomes import Numbers
+from pcx.revise.pairs import Pairs
 
 TO_REMOVE, MOST_LOSS = 0.8, 0.01
 _MOST_VALIDATED, _FEW = 1000, 10
@@ -27,7 +27,7 @@ _UNSEEN_BY_THE_CORRECTION = "training samples; for accuracy on new data, give va
 
 
 class Measures(NamedTuple):
-    """The logits of one model."""
+    """The outputs of one model."""
 
     without: Tensor  # of the held-out samples
     with_it: Tensor
@@ -88,17 +88,21 @@ class Check:
                 raise DataError("validation= needs labels: (inputs, labels), or class folders.")
             self._observer, self._first = Observer(pairs.observer.model, source), ()
             self._indices = source.sampled(_MOST_VALIDATED, pairs.rng).indices
-        self._labels = torch.from_numpy(labels_of(self._observer, self._indices))
+        self.outcomes = pairs.outcomes
+        self._truth = self.outcomes.truth(self._observer, self._indices)
+        self._labels = self.outcomes.labels(self._truth)
         self.size = len(self._indices)
         self.label = int(np.bincount(pairs.labels(pairs.marked[:200]), minlength=1).argmax())
         self._before = self._measured(pairs.observer.model.module)
-        if not len(pairs.marked):
+        if pairs.observer.has_margins:
+            self.label = 1
+        elif not len(pairs.marked):
             rises = self._before.with_it.softmax(1) - self._before.without.softmax(1)
             self.label = int(rises.mean(0).argmax())
-        self.class_name = pairs.observer.extractor.classes.in_words(self.label)
+        class_name = self.outcomes.name(pairs.observer, self.label)
         if not 0 < (self._labels == self.label).sum() < self.size - 1:
             raise CorrectionError(
-                f"The check needs samples of {self.class_name} that lack the artifact, and samples "
+                f"The check needs samples of {class_name} that lack the artifact, and samples "
                 "of other classes. Pass some as validation=."
             )
         # Every class counts alike, or giving up a class with few clean samples would cost nothing.
@@ -111,10 +115,16 @@ class Check:
         self.marked_accuracy = self._marked_accuracy(self._before)
         if self.effect.probability < _FELT and self.effect.shift < _SMALLEST_SHIFT:
             raise CorrectionError(
-                f"Adding the artifact turns {max(self.effect.flips, 0):.0%} of other samples into "
-                f"{self.class_name}, and hardly raises its logit, so there is nothing to remove."
+                f"Adding the artifact {self.pull}, and hardly raises its logit, so there is "
+                "nothing to remove."
                 + (" Do the validation samples have it already?" if self.is_validated else "")
             )
+
+    @property
+    def pull(self) -> str:
+        """What the artifact does to the original model, in words."""
+        share = f"{max(self.effect.flips, 0):.0%}"
+        return self.outcomes.pull(self._pairs.observer, self.label, share)
 
     def __call__(self, method: str, model: nn.Module) -> Attempt:
         """Judge a corrected model."""
@@ -126,6 +136,8 @@ class Check:
             left = [effect.probability / self.effect.probability, *(x - 0.3 for x in left)]
         if self.effect.flips >= 0.1:
             left.append(abs(effect.flips) / self.effect.flips)
+        if isinstance(self.outcomes, Numbers):  # any move of a number is an error, either way
+            left = [abs(self._rise(after) / self._rise(before))]
         left.append(self._turned_against(after))
         removed = float(np.clip(1 - max(left), 0, 1)) * self._on_real_samples(after)
         losses = self._is_right(before) - self._is_right(after)
@@ -138,15 +150,15 @@ class Check:
             self._marked_accuracy(after),
             float(losses @ self._weights),
             float(((losses - losses.mean()) * self._weights).norm()),
-            float((before.without.argmax(1) != after.without.argmax(1)).double().mean()),
+            float(self.outcomes.has_changed(before.without, after.without).double().mean()),
         )
 
     def _marked_accuracy(self, measures: Measures) -> float:
-        return float((measures.with_it.argmax(1) == self._labels).double() @ self._weights)
+        return float(self.outcomes.is_right(measures.with_it, self._truth) @ self._weights)
 
     def _turned_against(self, after: Measures) -> float:
         """How much more its own class suffers from the artifact than others do, beyond noise."""
-        lost = self._is_right(after) - (after.with_it.argmax(1) == self._labels).double()
+        lost = self._is_right(after) - self.outcomes.is_right(after.with_it, self._truth)
         own, others = lost[self._labels == self.label], lost[self._labels != self.label]
         return float(own.mean() - others.mean() - own.std().nan_to_num(1) / len(own) ** 0.5)
 
@@ -162,11 +174,18 @@ class Check:
         )
 
     def _effect(self, measures: Measures) -> Effect:
-        is_other = self._labels != self.label
-        return effect_of(measures.control[is_other], measures.with_it[is_other], self.label)
+        return effect_of(*self._pair_of_others(measures), self.label)
+
+    def _rise(self, measures: Measures) -> float:
+        control, with_it = self._pair_of_others(measures)
+        return float((with_it - control)[:, self.label].mean())
+
+    def _pair_of_others(self, measures: Measures) -> tuple[Tensor, Tensor]:
+        logits, is_other = self.outcomes.logits, self._labels != self.label
+        return logits(measures.control[is_other]), logits(measures.with_it[is_other])
 
     def _is_right(self, measures: Measures) -> Tensor:
-        return (measures.without.argmax(1) == self._labels).double()
+        return self.outcomes.is_right(measures.without, self._truth)
 
     def _measured(self, module: nn.Module) -> Measures:
         pairs, first = self._pairs, self._first
@@ -183,7 +202,7 @@ class Check:
         if not len(alike):
             return Measures(without, with_it, control, None)
         groups = (pairs.marked[-DONORS:], ()), (alike, (pairs.to_check,)), (alike, ())
-        logits = (_logits(model, pairs.observer, *group) for group in groups)
+        logits = (self.outcomes.logits(_logits(model, pairs.observer, *group)) for group in groups)
         leads = [(x[:, self.label] - x.mean(1)).mean() for x in logits]
         return Measures(without, with_it, control, torch.stack(leads))
 
@@ -202,7 +221,7 @@ def class_logits(model: nn.Module, observer: Observer, inputs: Any) -> Tensor:
     """The logits of the data's classes, in an ordinary pass of a model on the engine's device."""
     network = observer.engine.network
     placed = map_tensors(inputs, lambda x: network.place(x, fast=False))
-    return plain_logits(model, placed, network.output)[:, observer.extractor.classes.outputs]
+    return network.plain_logits(model, placed)[:, observer.extractor.classes.outputs]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -248,8 +267,8 @@ class Correction:
         kind = "validation samples" if check.is_validated else _UNSEEN_BY_THE_CORRECTION
         sentence = (
             f"{verdict}: {best.removed:.0%} of the artifact's effect is gone. "
-            f"It turned {max(check.effect.flips, 0):.0%} of other samples into "
-            f"{check.class_name}, and now {max(best.effect, 0):.0%}. Accuracy without it goes "
+            f"In the original it {check.pull}, and now {max(best.effect, 0):.0%}. "
+            f"{check.outcomes.accuracy} without it goes "
             f"from {check.accuracy:.1%} to {best.accuracy:.1%}, on {check.size:,} {kind}."
         )
         return cls(best.method, best.removed, best.passes, sentence, table)

@@ -47,7 +47,7 @@ def correct(
     Parameters
     ----------
     model : nn.Module, ConceptModel or fitted PCX
-        A classifier. It is left as it is.
+        A classifier, an embedding, a multi-label model or a regression. It is left as it is.
     layer : str or None
         Where to work. None takes the layer that separates the artifact best.
     data : tensor, tuple, Dataset, DataLoader or path

@@ -21,6 +21,7 @@ from pcx.model.extractor import Extractor
 from pcx.relevance.layers import Layer
 from pcx.relevance.private import own_torch_state
 from pcx.relevance.shift import Pooling, pooled
+from pcx.revise.outcomes import require_correctable
 from pcx.support.devices import host_array
 
 if TYPE_CHECKING:
@@ -199,7 +200,8 @@ def find_direction(
     Parameters
     ----------
     model : nn.Module, ConceptModel or fitted PCX
-        A classifier. The direction lies in the layer's channels, whatever the model's basis.
+        A classifier or an embedding. The direction lies in the layer's channels, whatever the
+        model's basis.
     layer : str or None
         None takes the layer of `model`, or else the last feature map.
     data : tensor, tuple, Dataset, DataLoader or path
@@ -221,12 +223,13 @@ def find_direction(
     if cav not in ("pattern", "svm") or pooling not in ("mean", "max"):
         raise PCXError("cav must be 'pattern' or 'svm', and pooling 'mean' or 'max'.")
     model = ConceptModel.of(model, layers=layer, classes=classes, device=device, progress=progress)
-    model.require_classification("Revising a model")
+    require_correctable(model, by_direction=True)
     source = model.open_training(data)
     if not isinstance(source, Indexed):
         raise DataError("This needs data that can be read by index: a Dataset or its loader.")
     given = as_mask(samples, source)
     model = on_channels(model, source)
+    require_correctable(model, by_direction=True)
     extractor = model.extractor(source.example())
     labels, features, activations = _read(model, extractor, source, pooling)
     clean = ~given & np.isin(labels, labels[given])
@@ -253,6 +256,7 @@ def on_channels(model: ConceptModel, source: Indexed) -> ConceptModel:
     plain = ConceptModel.of(model, composite="input_x_gradient", precision="float32")
     plain.basis = plain.concept = None
     plain = plain.adapted(source)
+    require_correctable(plain)
     layers = plain.extractor(source.example()).layers
     if len(layers) > 1:
         raise ModelError(f"A direction lies in one layer. Give one of {plain.layers} as layer.")

@@ -19,7 +19,6 @@ from pcx.revise.training import Schedule, trained, weights_above
 
 _BATCH = 16
 _LARGE = 1_000_000  # weights
-_TEMPERATURE = 2.0
 
 
 def last_layer(reading: Reading, schedule: Schedule) -> nn.Module | None:
@@ -38,6 +37,8 @@ def balanced(reading: Reading, schedule: Schedule) -> nn.Module | None:
     This is deep feature reweighting (Kirichenko et al. 2023), with a pull to the old weights.
     """
     observer = reading.pairs.observer
+    if observer.has_margins or observer.engine.network.head is not None:
+        return None  # the last layer does not choose among classes
     if reading.features is None or len(reading.head_weights()[0]) != observer.engine.n_outputs:
         return None
     (weight, bias), outputs = reading.head_weights(), observer.extractor.classes.outputs
@@ -113,12 +114,12 @@ def fine_tune(reading: Reading, schedule: Schedule) -> nn.Module:
         for change in pairs.renewal if pairs.rng.random() < 0.7 else ():
             clean = change(clean, pairs.rng)
         with torch.no_grad():
-            target = (class_logits(reading.model, observer, clean) / _TEMPERATURE).softmax(1)
+            target = class_logits(reading.model, observer, clean)
         both = (
             class_logits(upper.model, observer, x)
             for x in (clean, pairs.to_learn(clean, pairs.rng))
         )
-        return torch.stack([functional.cross_entropy(x / _TEMPERATURE, target) for x in both]).sum()
+        return torch.stack([pairs.outcomes.distance(x, target) for x in both]).sum()
 
     with observer.model.running_on(observer.engine.device):
         weights = weights_above(upper, observer.engine, example, everywhere=layer is None)

@@ -12,12 +12,13 @@ from pcx.artifacts.effects import as_if_new
 from pcx.artifacts.imitation import DONORS, Contrast, Imitation
 from pcx.artifacts.observer import Change, Observer
 from pcx.artifacts.patterns import Detector, responses
-from pcx.data.batches import Batch, Inputs, main_input, map_tensors
-from pcx.data.labels import NO_LABEL
+from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.data.sources import Indexed
 from pcx.errors import CorrectionError, DataError
 from pcx.model.concept_model import ConceptModel
+from pcx.model.tasks import Regression
 from pcx.revise.direction import as_mask, on_channels
+from pcx.revise.outcomes import Outcomes, outcomes_of, require_correctable
 
 _MOST_SAMPLES, _ONE_HELD_OUT_IN = 1500, 3
 _FEWEST = 3
@@ -36,6 +37,8 @@ class Pairs:
         Samples that are known to have it.
     to_learn, to_check : Change
         Each adds it. Where it is pasted, they share no donor.
+    outcomes : Outcomes
+        What the task's outputs and labels mean.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Pairs:
         run: Any,
         seed: int,
     ) -> None:
-        model.require_classification("Revising a model")
+        require_correctable(model)
         source = model.open_training(data)
         if not isinstance(source, Indexed):
             raise DataError("This needs data that can be read by index: a Dataset or its loader.")
@@ -58,7 +61,16 @@ class Pairs:
         others = self.rng.permutation(np.setdiff1d(source.indices, self.marked))
         clean = others[:_MOST_SAMPLES]
         self._labels: dict[int, int] = {}
-        self.to_learn, self.to_check = self._changes(samples, artifact, run, clean, others)
+        function = (
+            None if artifact is None else _checked_function(artifact, source.load(clean[:1]).inputs)
+        )
+        self.outcomes = Outcomes()
+        if self.observer.has_margins:
+            self._affected = self._affected_class(samples, function, clean[:200])
+            self.outcomes = outcomes_of(self.observer, self._affected)
+        self.to_learn, self.to_check = (
+            (function, function) if function else self._imitations(samples, run, clean, others)
+        )
         if not isinstance(self.to_learn, Imitation):
             clean = self._without_it(clean)
         by_label = clean[np.argsort(self.labels(clean), kind="stable")]
@@ -69,7 +81,9 @@ class Pairs:
         if len(self.held_out) < 3 * _FEWEST:
             raise CorrectionError("Too few samples lack the artifact to check a correction on.")
         some = self.fitting[:200]
-        predicted = self.observer.outputs(some).logits.argmax(1).numpy()
+        logits = self.observer.outputs(some).logits
+        is_binary = self.observer.has_margins
+        predicted = (logits[:, self._affected] > 0 if is_binary else logits.argmax(1)).numpy()
         self.renewal = as_if_new(self.observer, float(np.mean(predicted == self.labels(some))))
 
     def _named(self, samples: Any, artifact: Any) -> np.ndarray:
@@ -84,21 +98,40 @@ class Pairs:
             )
         return self.rng.permutation(source.indices[as_mask(samples, source)])
 
+    def _affected_class(self, samples: Any, function: Change | None, clean: np.ndarray) -> int:
+        """Of several labels or ranges, the one that the artifact speaks for."""
+        outputs, task = self.observer.outputs, self.observer.extractor.task
+        usual = outputs(clean).logits
+        if function is not None:
+            rises = (outputs(clean, function).logits - usual).mean(0) / usual.std(0).clamp_min(
+                1e-12
+            )
+        elif isinstance(label := getattr(samples, "label", None), int | np.integer):
+            if label >= usual.shape[1]:
+                raise DataError("That finding is of samples without a label. Choose another.")
+            return int(label)
+        else:
+            marked = outputs(self.marked[:200]).logits
+            rises = (marked > 0).float().mean(0) - (usual > 0).float().mean(0)
+        label = int(rises.argmax())
+        if isinstance(task, Regression):  # the outermost range names its side
+            return label // task.ranges * task.ranges + (task.ranges - 1) * int(
+                task.sides[label] > 0
+            )
+        return label
+
     def labels(self, indices: np.ndarray) -> np.ndarray:
         """The samples' labels, or without any their predictions."""
         unknown = np.array([x for x in indices.tolist() if x not in self._labels], int)
         if len(unknown):
-            found = labels_of(self.observer, unknown)
+            found = self.outcomes.labels(self.outcomes.truth(self.observer, unknown))
             self._labels |= dict(zip(unknown.tolist(), found.tolist(), strict=True))
         return np.array([self._labels[index] for index in indices.tolist()], int)
 
-    def _changes(
-        self, samples: Any, artifact: Any, run: Any, clean: np.ndarray, others: np.ndarray
+    def _imitations(
+        self, samples: Any, run: Any, clean: np.ndarray, others: np.ndarray
     ) -> tuple[Change, Change]:
         observer = self.observer
-        if artifact is not None:
-            change = _checked_function(artifact, observer.source.load(clean[:1]).inputs)
-            return change, change
         if observer.are_tokens:
             raise CorrectionError(f"pcx cannot imitate an artifact in text. {_GIVE_A_FUNCTION}")
         if run is not None and str(getattr(samples, "kind", None)) == "context":
@@ -144,19 +177,6 @@ class Pairs:
         with_it = np.quantile(detector.maps.max(1)[detector.members], 0.2)
         has_it = scores > (np.median(scores) + with_it) / 2
         return indices[~has_it] if has_it.mean() < 0.5 else indices
-
-
-def labels_of(observer: Observer, indices: np.ndarray) -> np.ndarray:
-    """The labels of some samples; for those without one, the predictions."""
-    source = observer.source
-    if source.samples is not None:  # no need to decode the images
-        batches: Any = [Batch({}, [source.samples[index][1] for index in indices], indices)]
-    else:
-        batches = source.without_workers().batches_of(indices, torch.device("cpu"))
-    labels = np.concatenate([observer.extractor.labels(batch) for batch in batches])
-    if (is_missing := labels == NO_LABEL).any():
-        labels[is_missing] = observer.outputs(indices[is_missing]).logits.argmax(1).numpy()
-    return labels
 
 
 def _checked_function(artifact: Callable[[Any], Any], example: Inputs) -> Change:
