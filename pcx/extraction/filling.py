@@ -16,6 +16,7 @@ from pcx.data.collating import loader_faults
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns, baseline_column
 from pcx.errors import DataError, MismatchError, ModelError
+from pcx.extraction.confirmation import confirmation_problem
 from pcx.extraction.update import can_reuse_rows, updated_rows
 from pcx.extraction.workers import StoreRows
 from pcx.model.concept_model import ConceptModel
@@ -153,6 +154,9 @@ class Extraction:
     def _check_rows(self, writer: StoreWriter, strict: bool) -> None:
         labels, predictions = writer.column("samples/label"), writer.column("samples/prediction")
         problem = label_problem(labels, predictions) if self.target == "label" else None
+        if self.target == "label" and not problem:
+            task, classes = self.extractor.task, self.extractor.classes
+            problem = confirmation_problem(task, classes, self.source, labels, predictions)
         has_classes = self.target == "label" and isinstance(self.extractor.task, Classification)
         if has_classes and (unclear := sign_problem(labels, self.extractor.classes)):
             problem, strict = unclear, True

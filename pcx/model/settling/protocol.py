@@ -23,6 +23,7 @@ class Unsettled(Protocol):
     classes: Classes
     class_names: Sequence[str] | str | Path | None
     class_map: ClassMap | None
+    depths: list[str]
     baselines: dict[str, np.ndarray] | None
 
     @property

@@ -1,12 +1,14 @@
 """The ranges, references and tolerances of a regression."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logit
 
 from pcx.errors import DataError
 from pcx.model.tasks import Regression
+from pcx.prototypes.kernel_ridge import left_out_errors
 
 _SURE = 20.0  # the log-odds of being right, where no label says otherwise
 _PRIOR_SAMPLES = 20  # how many samples all ranges together count for, in each one's rate of hits
@@ -24,8 +26,17 @@ def unreferenced(outputs: int) -> Regression:
     )
 
 
-def with_ranges(task: Regression, values: np.ndarray, labels: np.ndarray | None) -> Regression:
-    """Fill the task in from predictions and labels, both of shape (samples, outputs)."""
+class Observed(NamedTuple):
+    """Some training samples."""
+
+    values: np.ndarray  # (samples, outputs), as predicted
+    labels: np.ndarray | None  # likewise
+    features: np.ndarray  # a table's columns, or else the last features
+
+
+def with_ranges(task: Regression, observed: Observed, capacity: float) -> Regression:
+    """Fill the task in. `capacity` is the model's number of weights for each training sample."""
+    values, labels, features = observed
     outputs = np.arange(values.shape[1])
     if len(values) < 2 * task.ranges or (np.ptp(values, axis=0) == 0).any():
         raise DataError(
@@ -40,6 +51,10 @@ def with_ranges(task: Regression, values: np.ndarray, labels: np.ndarray | None)
     hit_odds = np.full(len(outputs) * task.ranges, _SURE)
     if labels is not None:
         is_known, is_hit = ~np.isnan(labels), np.abs(values - labels) <= tolerances
+        # A model with room to memorise is not believed to beat a learner that is cross-validated.
+        fair_hit = left_out_errors(features, labels) <= tolerances
+        doubt = min(capacity, 1) * (fair_hit.sum(0) < is_hit.sum(0))
+        is_hit = (1 - doubt) * is_hit + doubt * fair_hit
         classes = outputs * task.ranges + (values[..., None] >= borders).sum(2)
         known, hits = (
             np.bincount(classes.ravel(), x.ravel(), len(hit_odds)) for x in (is_known, is_hit)

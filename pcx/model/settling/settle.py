@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from pcx.data.batches import Batch
+from pcx.data.batches import Batch, main_input
 from pcx.data.classes import NO_CLASS, ClassMap, class_names_of, map_classes
 from pcx.data.labels import label_tensor
 from pcx.data.sources import Indexed, Source
-from pcx.data.table import Columns, concatenated, layer_group
+from pcx.data.table import Columns, concatenated, depth_column, layer_group
 from pcx.errors import DataError
 from pcx.model.loading import class_names_in
 from pcx.model.settling import ranges
@@ -71,13 +71,17 @@ def settle_classes(model: Unsettled, source: Source, labelled: bool) -> None:
 def _map_classes(model: Unsettled, source: Source, outputs: int, labelled: bool) -> ClassMap:
     task, names = task_of(model.task), class_names_of(model.class_names)
     task_names = getattr(task, "class_names", None)
+    given, headings, known = model.classes, source.class_names, class_names_in(model.module)
+    is_open = isinstance(task, MultiLabel) and given is None and labelled
+    if is_open and headings and known and set(headings) <= set(known):
+        given = [list(known).index(name) for name in headings]
     classes = map_classes(
-        model.classes,
+        given,
         source.class_names,
         outputs,
         labelled=labelled,
         names=names if task_names is None else None,
-        output_names=class_names_in(model.module),
+        output_names=known,
         labels=source.labels() if labelled and isinstance(task, Classification) else (),
     )
     if isinstance(task, MultiLabel):
@@ -129,10 +133,11 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
     plain.task = ranges.unreferenced(len(outputs))
     plain.class_map, plain.baselines = ClassMap(outputs, [""] * (2 * len(outputs))), None
     some = source.sampled(_SAMPLES_FOR_RANGES, np.random.default_rng(0))
-    columns, labels = _plain_rows(plain, some, labelled, len(outputs))
-    values = columns["samples/value"].astype(float).reshape(-1, len(outputs))
+    columns, observed = _plain_rows(plain, some, labelled, len(outputs))
+    values = observed.values
     if settled is None:
-        task = model.task = ranges.with_ranges(task, values, labels)
+        capacity = sum(x.numel() for x in model.module.parameters()) / len(source.indices)
+        task = model.task = ranges.with_ranges(task, observed, capacity)
         names = class_names_of(model.class_names) or (source.class_names if labelled else None)
         if names is None or len(names) != len(outputs):
             names = ["output"] if width == 1 else [f"output {output}" for output in outputs]
@@ -148,14 +153,19 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
 
 def _plain_rows(
     model: Unsettled, source: Indexed, labelled: bool, outputs: int
-) -> tuple[Columns, np.ndarray | None]:
-    extractor, parts, labels = model.extractor(source.example()), [], []
+) -> tuple[Columns, ranges.Observed]:
+    extractor = model.extractor(source.example())
+    parts, labels, features = [], [], []
     work = partial(extractor.columns, target="prediction")
     for batch, columns in model.run(source, work, "Finding ranges", extractor.engine.device):
         parts.append(columns)
+        x, last = main_input(batch.inputs), columns[depth_column(model.depths[-1])][::outputs]
+        features.append(x.float().cpu().numpy() if x.ndim == 2 and x.is_floating_point() else last)
         has_labels = labelled and batch.labels is not None
         given = label_tensor(batch, torch.device("cpu")) if has_labels else None
         unknown = np.full((len(batch.indices), outputs), np.nan)
         labels.append(unknown if given is None else as_numbers(given, outputs).double().numpy())
-    found = np.concatenate(labels)
-    return concatenated(parts), None if np.isnan(found).all() else found
+    columns, found = concatenated(parts), np.concatenate(labels)
+    values = columns["samples/value"].astype(float).reshape(-1, outputs)
+    known = None if np.isnan(found).all() else found
+    return columns, ranges.Observed(values, known, np.nan_to_num(np.concatenate(features)))

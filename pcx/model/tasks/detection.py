@@ -68,7 +68,7 @@ class Detection(Annotated):
 
     def _boxes_of(self, outputs: Candidates, sample: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The candidate, class, box and confidence of each of one image's detections."""
-        is_final = outputs.confidence is not None
+        is_final = outputs.confidence is not None  # the model has suppressed boxes itself
         every = (
             outputs.logits.detach().sigmoid() if outputs.confidence is None else outputs.confidence
         )

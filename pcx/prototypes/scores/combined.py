@@ -12,7 +12,12 @@ from pcx.prototypes.calibration import UNSCORED
 from pcx.prototypes.class_prototypes import ClassPrototypes
 from pcx.prototypes.crossfit import folds_of
 from pcx.prototypes.duplicates import dependent_rows
-from pcx.prototypes.scores.memorisation import hidden_error, trust_in_features, trust_in_predictions
+from pcx.prototypes.scores.memorisation import (
+    hidden_error,
+    trust_in_features,
+    trust_in_numbers,
+    trust_in_predictions,
+)
 from pcx.prototypes.scores.neighbours import Neighbours, cross_fitted_neighbours
 from pcx.prototypes.scores.relevance import training_set
 
@@ -141,16 +146,18 @@ class CombinedScore:
         if not self.depths:
             self.trust, self.hidden_error = np.ones(1), 0.0
             return
-        # A regression has no boundary between classes that memorised samples could crowd at.
-        is_regression, names = rows.table.has("samples/value"), list(self.depths)
-        trust = 1.0 if is_regression else trust_in_predictions(rows.column("lead"))
+        if rows.table.has("samples/value"):
+            trust, self.hidden_error = trust_in_numbers(rows.column("log_odds"), rows.is_correct)
+        else:
+            trust = trust_in_predictions(rows.column("lead"))
+            self.hidden_error = hidden_error(trust, disagreements[0])
+        names = list(self.depths)
         by_depth = [max(trust, trust_in_features(share)) for share in disagreements]
         # The input and the first hidden depth lie too far from the labels to be distorted.
         by_depth[0] = 1.0
         if names[0] == INPUT_DEPTH and len(names) > 2:
             by_depth[1] = 1.0
         self.trust = np.array([trust, *by_depth])
-        self.hidden_error = hidden_error(trust, disagreements[0])
 
     def _fit_scale(self, raw: np.ndarray) -> None:
         if not self.depths:

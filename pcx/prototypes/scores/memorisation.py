@@ -11,6 +11,7 @@ _LOWEST = 0.03  # the share of leads that is raised to the next, so that a few c
 _CLOSE = 0.1  # of the median lead
 _SUPPORT_FOR_A_CLOSE_CALL = 6.0  # the ratio in networks that have not memorised
 _HALF_TRUST_AT_SUPPORT, _HALF_TRUST_AT_DISAGREEMENT = 0.08, 0.02
+_FEW_ERRORS = 0.002
 _MOST_HIDDEN_ERROR, _HIDDEN_FOR_A_DISAGREEMENT = 0.03, 0.3
 
 
@@ -27,6 +28,12 @@ def trust_in_predictions(leads: np.ndarray) -> float:
     close_calls = np.mean(leads < _CLOSE * np.median(leads))
     unexplained = max(0.0, support - _SUPPORT_FOR_A_CLOSE_CALL * close_calls)
     return float(1 / (1 + (unexplained / _HALF_TRUST_AT_SUPPORT) ** 2))
+
+
+def trust_in_numbers(log_odds: np.ndarray, is_correct: np.ndarray) -> tuple[float, float]:
+    """For a regression: the share of the expected errors that training shows, and the rest."""
+    expected, shown = float(expit(-log_odds).mean()), 1 - float(is_correct.mean())
+    return min(1.0, (shown + _FEW_ERRORS) / (expected + _FEW_ERRORS)), max(0.0, expected - shown)
 
 
 def trust_in_features(disagreement: float) -> float:
