@@ -27,7 +27,6 @@ class ClassPages:
         self._explorer, self._factors, self._has_pictures = explorer, explorer.factors, has_pictures
         self._store, self._fit = explorer.store, explorer.fit
         self._listed = set(self._factors.listed())
-        self._compared: tuple[list[int], tuple[np.ndarray, np.ndarray]] | None = None
 
     def is_minor(self, label: int) -> bool:
         """Whether a class has too few boxes or regions for its factors to be fitted unasked."""
@@ -126,10 +125,9 @@ class ClassPages:
 
     def _similar(self, label: int, factor: int) -> list[Json]:
         """In each other class, the factor that points most nearly the same way."""
-        labels = [c for c in self._fit.prototypes.mixtures_ if self.has_factors(c)]
-        if self._compared is None or self._compared[0] != labels:  # explaining may fit further ones
-            self._compared = labels, self._directions(labels)
-        owners, directions = self._compared[1]
+        if label not in self._directions[0][:, 0]:  # an explanation has fitted it since
+            del self._directions
+        owners, directions = self._directions
         (own,) = np.flatnonzero((owners == (label, factor)).all(1))
         cosines = directions @ directions[own]
         found: dict[int, Json] = {}
@@ -140,7 +138,9 @@ class ClassPages:
             )
         return [each for other, each in found.items() if other != label][:_SIMILAR]
 
-    def _directions(self, labels: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def _directions(self) -> tuple[np.ndarray, np.ndarray]:
+        labels = [c for c in self._fit.prototypes.mixtures_ if self.has_factors(c)]
         owners: list[tuple[int, int]] = []
         parts: list[Any] = []
         for label in labels:
