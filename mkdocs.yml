@@ -8,6 +8,7 @@ nav:
   - How to:
       - factors.md
       - validation.md
+      - tasks.md
       - inputs.md
       - explaining.md
       - audit.md

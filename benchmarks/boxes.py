@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from common import arguments
-from scipy.ndimage import gaussian_filter
+from transformers.modeling_outputs import BaseModelOutput
 
 import pcx
 from pcx.data.images import image_folder
@@ -49,7 +49,9 @@ class Deletion:
             hidden = hidden * factors
         else:
             maps = maps * factors[:, None, None] if layer == "backbone" else maps
-            encoded = None if layer == "backbone" else (self.values["encoder"] * factors,)
+            encoded = (
+                None if layer == "backbone" else BaseModelOutput(self.values["encoder"] * factors)
+            )
             self.model.backbone.forward = lambda *_: [(maps, mask)]
             hidden = self.model(self.x, encoder_outputs=encoded).last_hidden_state
             del self.model.backbone.forward
@@ -57,13 +59,13 @@ class Deletion:
         return logits[label] - logits[-1]
 
     def lost(self, layer, importance, query, label):
-        """The mean share of the score that is lost, as more and more channels are set to zero."""
+        """The mean fall of the score, as more and more channels are set to zero."""
         whole, left = self.score("decoder", 1, query, label), []
         for share in DELETED:
             factors = torch.ones(len(importance))
             factors[importance.topk(round(share * len(importance))).indices] = 0
             left.append(self.score(layer, factors, query, label))
-        return float(1 - torch.stack(left).mean() / whole)
+        return float(whole - torch.stack(left).mean())
 
     def gradient(self, layer, query, label):
         """The true gradient, summed over positions: that of a constant added to each channel."""
@@ -104,16 +106,16 @@ def faithfulness(model, images):
 
 
 def peaks(model, images):
-    """Of the whole heatmap of a box, smoothed over two pixels."""
+    """Of the whole heatmap of up to five boxes of each image."""
     concept_model, hits = pcx.ConceptModel(model, progress=False), defaultdict(list)
     for x in images:
         settled = concept_model.adapted(concept_model.open(x), labelled=False)
         (rows,), extractor = settled.rows(x), settled.extractor(x)
         boxes = rows.box * np.tile(x.shape[:1:-1], 2)
         with settled.propagation(x, []) as propagation:
-            for row in np.random.default_rng(0).permutation(len(rows))[:BOXES_OF_AN_IMAGE]:
+            for row in np.random.default_rng(0).permutation(len(rows))[:5]:
                 weights = extractor.output_weights(propagation.trace, Focus(number=int(row)))
-                heatmap = gaussian_filter(propagation.heatmap(weights, {})[0].numpy(), 2)
+                heatmap = propagation.heatmap(weights, {})[0].numpy()
                 point = np.add(np.unravel_index(heatmap.argmax(), heatmap.shape)[::-1], 0.5)
                 is_hit = (boxes[row, :2] <= point).all() and (point <= boxes[row, 2:]).all()
                 hits["all boxes"].append(is_hit)
@@ -137,8 +139,8 @@ def cost(model, images):
         plain.append(time.process_time() - start - ours[-1])
     ratios = np.divide(ours, plain)
     print(
-        f"All boxes of an image: {sum(ours) / sum(plain):.2f} forward passes for {np.mean(counts):.1f} "
-        f"boxes; at most {ratios.max():.2f}, for {counts[ratios.argmax()]}"
+        f"All boxes of an image: {sum(ours) / sum(plain):.2f} forward passes for "
+        f"{np.mean(counts):.1f} boxes; at most {ratios.max():.2f}, for {counts[ratios.argmax()]}"
     )
 
 

@@ -1,4 +1,4 @@
-"""The labels of a regression or a multi-label task, of which a store keeps only a verdict."""
+"""The labels of a regression or a multi-label task, as the data has them."""
 
 import numpy as np
 

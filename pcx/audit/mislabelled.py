@@ -12,12 +12,13 @@ from pcx.audit.findings import MISLABELLED, MISSING, Lead
 from pcx.audit.labels import best_flags, label_errors
 from pcx.audit.missing import FEWEST_CONFIRMED, missing_labels
 from pcx.audit.residuals import FEWEST_IN_A_RANGE, gross_errors
-from pcx.audit.tasks import is_classifier, noun_of
+from pcx.audit.tasks import is_classifier
 from pcx.data.classes import NO_CLASS
 from pcx.data.labels import CONTRADICTED, NO_LABEL
 from pcx.data.rows import Rows
 from pcx.prototypes.matching import by_class
 from pcx.run.fit import Fit
+from pcx.run.wording import words_for
 from pcx.store.reader import RelevanceStore
 
 _FEWEST_LABELS = 30
@@ -51,7 +52,7 @@ class LabelChecks:
         check = "classes of boxes" if are_boxes else "labels"
         is_usable = store.fingerprint["target"] == "label" and len(rows) >= _FEWEST_LABELS
         if not (is_usable and len(np.unique(rows.label)) > 1):
-            needed = f"{_FEWEST_LABELS} labelled {noun_of(store)}"
+            needed = f"{_FEWEST_LABELS} labelled {words_for(store).many}"
             self.note(check, False, f"That needs {needed} or more, of several classes.")
             return
         depths = depths_of(rows)[-1:] if are_boxes else depths_of(rows)  # the others are images'

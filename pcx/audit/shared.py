@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 
 from pcx.audit.findings import SHARED, Lead
 from pcx.data.classes import NO_CLASS
+from pcx.prototypes.crossfit import FEW_SAMPLES
 from pcx.prototypes.matching import compress
 from pcx.run.fit import Fit
 from pcx.run.members import members_of
@@ -18,10 +19,11 @@ _SHARED_FROM = 0.8  # the cosine of two prototypes
 def shared_strategies(store: RelevanceStore, fit: Fit) -> Iterator[Lead]:
     """For each class, its prototype that is most like one of a later class, if very much so."""
     mixtures, names = fit.prototypes.mixtures_, store.classes.names
+    sizes = np.bincount(store.targets[store.is_correct], minlength=len(names))
     each = {
         c: compress(mixtures.means(c), 1 / fit.prototypes.power).astype(np.float32)
         for c in mixtures
-        if names[c] != NO_CLASS
+        if names[c] != NO_CLASS and sizes[c] >= FEW_SAMPLES
     }
     if not each:
         return

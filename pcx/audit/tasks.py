@@ -5,7 +5,6 @@ import numpy as np
 from pcx.data.labels import NO_LABEL
 from pcx.store.reader import RelevanceStore
 
-_NOUNS = {"detection": "boxes", "segmentation": "regions"}
 _NOT_FOR = {
     (
         "multilabel",
@@ -19,10 +18,6 @@ _NOT_FOR = {
 def is_classifier(store: RelevanceStore) -> bool:
     """Whether each sample has one row, and one class. That holds for an embedding too."""
     return not store.fingerprint.get("task")
-
-
-def noun_of(store: RelevanceStore) -> str:
-    return _NOUNS.get(store.task_name, "samples")
 
 
 def why_not(store: RelevanceStore, check: str) -> str | None:

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from pcx.audit.findings import DISTINCT, DUPLICATES, LEAK, SHORTCUT, UNUSED, Finding, Lead
-from pcx.audit.tasks import noun_of
 from pcx.run.fit import Fit
 from pcx.run.members import group_key
+from pcx.run.wording import words_for
 from pcx.store.reader import RelevanceStore
 
 _READ = 500  # rows of a group, and of the rest of its class
@@ -50,7 +50,7 @@ def _finding(store: RelevanceStore, fit: Fit, lead: Lead) -> Finding:
 def _who(store: RelevanceStore, lead: Lead) -> str:
     labels = np.unique(store.targets[lead.rows])  # several only for the ranges of a regression
     everyone = store.indices[np.isin(store.targets, labels)]
-    noun = noun_of(store)
+    noun = words_for(store).many if store.has("samples/box") else "samples"
     if lead.kind in _OF_WHOLE_SAMPLES and noun != "samples":
         everyone, noun = np.unique(everyone), f"images with {noun}"
     share = len(lead.rows) / len(everyone)

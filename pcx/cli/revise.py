@@ -83,8 +83,10 @@ def revise(
     from safetensors.torch import save
 
     from pcx.relevance.shift import VERSION
+    from pcx.revise.outcomes import require_correctable
 
     fitted = options.open_run(run, model, weights, device, data)
+    require_correctable(fitted.concept_model_)
     chosen = None if marked else _chosen(fitted.audit(), finding)
     corrected = fitted.correct(chosen, validation=validation, method=method, layer=layer)
     state = {name: x.cpu().contiguous().clone() for name, x in corrected.state_dict().items()}

@@ -24,6 +24,7 @@ from pcx.model.tasks import Regression
 from pcx.prototypes.matching import NO_PROTOTYPE, compress
 from pcx.run.members import Members
 from pcx.run.verdict import judge
+from pcx.run.wording import words_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 USUAL, OVER, UNDER, OPPOSING = "as usual", "over-used", "under-used", "opposing"
 _UNUSUAL_DEVIATIONS = 2.0
 _SHOWN = {USUAL: 2, OVER: 2, UNDER: 1, OPPOSING: 1}
-_JUDGED = {"detection": "box", "segmentation": "region"}
 _LEADS = {USUAL: "Used as usual", OVER: "Over-used", UNDER: "Under-used", OPPOSING: "Against it"}
 
 
@@ -216,7 +216,7 @@ class Explanation:
     def _verdict(self) -> str:
         verdict = "is unusual" if self.is_outlier else "is ordinary"
         verdict += f" (p={self.p_value:.2g}){self.reason and ': '}{self.reason}"
-        it = _JUDGED.get(self._explorer.store.task_name, "input")
+        it = "input" if self._row.box is None else words_for(self._explorer.store).one
         if self._members is None:
             return f"{self.class_name} has no prototypes. By the other tests, this {it} {verdict}."
         target = self._explorer.fit.notes.prototype(self.label, self.prototype)

@@ -146,6 +146,10 @@ class TrainingSamples:
             )
         samples = [("", 0)] * (int(store.sample_indices.max()) + 1)
         labels = store.classes.in_data_labels(store.labels).tolist()
+        if store.has("inputs/label"):
+            labels = list(
+                store.read("inputs/label")[store.sample_indices.searchsorted(store.indices)]
+            )
         for index, file, label in zip(store.indices, store.files, labels, strict=True):
             samples[index] = (str(root / file), label)
         first = samples[store.indices[0]][0]

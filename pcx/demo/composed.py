@@ -63,7 +63,7 @@ def scenes(split: Literal["train", "test"], count: int = 400) -> Scenes:
             garment = by_label[label][rng.integers(len(by_label[label]))]
             place = np.s_[top : top + _SIZE, left : left + _SIZE]
             images[scene, 0][place] = torch.maximum(images[scene, 0][place], garment[0])
-            masks[scene][place] = (garment[0] > 0.15) * (label + 1)
+            masks[scene][place] = (garment[0] > 0.15) * int(label + 1)
             present[scene, label] = 1
         bounds = torch.from_numpy(np.hstack([corners, corners + _SIZE])).float()
         boxes.append({"boxes": bounds, "labels": torch.from_numpy(labels)})

@@ -14,9 +14,9 @@ from pcx.data.labels import NO_LABEL
 from pcx.errors import DataError
 from pcx.explore.classes import ClassPages
 from pcx.explore.space import Space
-from pcx.explore.wording import words_for
 from pcx.model.stored import can_explain
 from pcx.run.summary import Summary
+from pcx.run.wording import words_for
 from pcx.views.pictures import Tile, spotlight, tile
 
 Json = dict[str, Any]

@@ -20,10 +20,10 @@ from pcx.data.sources import Indexed
 from pcx.errors import DataError, PCXError
 from pcx.explore.classes import title_of
 from pcx.explore.content import Content, Json
-from pcx.explore.wording import words_for
 from pcx.model.focus import Focus
 from pcx.prototypes.matching import NO_PROTOTYPE
 from pcx.results import Prediction
+from pcx.run.wording import words_for
 from pcx.views.pictures import LARGE, Tile, heat, tile
 
 _NEIGHBOURS, _MAPS, _RESULTS = 8, 4, 12

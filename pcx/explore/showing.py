@@ -16,8 +16,8 @@ from pcx.data.sources import Indexed
 from pcx.errors import DataError
 from pcx.explore.classes import title_of
 from pcx.explore.space import Space
-from pcx.explore.wording import caption_of, words_for
 from pcx.results import Prediction
+from pcx.run.wording import caption_of, words_for
 from pcx.support.devices import host_array
 from pcx.views.sheets import Sheet, Shown
 

@@ -8,14 +8,17 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
+from pcx.data.batches import Batch
+from pcx.data.labels import label_tensor
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns
 from pcx.errors import DataError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.extractor import Extractor, Target
-from pcx.model.tasks import Classification
+from pcx.model.tasks import Classification, MultiLabel, Regression
 from pcx.relevance import operations
 from pcx.relevance.private import device_of, unwrapped_copy
 from pcx.support.pool import Pool
@@ -53,7 +56,18 @@ class StoreRows:
             if isinstance(extractor.task, Classification):
                 yield columns | {"samples/checksum": checksums}
             else:
-                yield columns | {"inputs/index": batch.indices, "inputs/checksum": checksums}
+                by_sample = {"inputs/index": batch.indices, "inputs/checksum": checksums}
+                yield columns | by_sample | self._numbers(batch)
+
+    def _numbers(self, batch: Batch) -> Columns:
+        """Labels that are numbers, which rows keep only a verdict on and image files lack."""
+        if not isinstance(self.extractor.task, MultiLabel | Regression):
+            return {}
+        numbers = np.full((len(batch.indices), len(self.extractor.classes.outputs)), np.nan)
+        has_labels = self.target == "label" and batch.labels is not None
+        if has_labels and (given := label_tensor(batch, torch.device("cpu"))) is not None:
+            numbers[:] = given.double().reshape(numbers.shape).numpy()
+        return {"inputs/label": numbers}
 
     def _extracted_by(self, pool: Pool, start: int) -> Iterator[Columns]:
         source, device = self.source, self.extractor.engine.device

@@ -553,8 +553,12 @@ class ConceptModel:
         engine = self.heatmap_engine(inputs)
         names = list(dict.fromkeys(layers))
         found = dict(zip(names, self._find_each(engine, names) if names else [], strict=True))
+        is_default = self.heatmap_composite is None and engine.composite == "signed_gamma"
+        floor = None
+        if is_default and engine.kind == "boxes":
+            floor = engine.layers.map_below_tokens(list(found.values()))
         with self.running_on(engine.device):
-            yield Propagation(engine, inputs, found)
+            yield Propagation(engine, inputs, found, floor)
 
     @contextmanager
     def running_on(self, device: torch.device) -> Iterator[None]:

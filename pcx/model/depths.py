@@ -15,12 +15,15 @@ from torch.nn import functional
 from pcx.data.batches import Inputs, is_mask, main_input
 from pcx.data.rows import INPUT_DEPTH, LAST_DEPTH
 from pcx.errors import MismatchError
+from pcx.model.grid import grid_of, input_positions
+from pcx.model.regions import coverage
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Site, Trace
 
 _SHARES_OF_DEPTH = (0.2, 0.5, 0.75)
 _MOST_VALUES, _WIDTH, _INPUT_WIDTH = 4096, 512, 256  # read from a layer, and kept of it
+_CELLS = 48  # along each side of a map, within which boxes are summarised
 _SMALL_MODEL = 8  # layers with weights
 
 
@@ -28,6 +31,9 @@ def choose_depths(engine: Engine) -> list[str]:
     """The names of the depths to summarise, from the earliest to the last."""
     info = engine.layers.site_info
     hidden = [x for x in engine.layers.hidden() if not info[x.site].role.layout.is_raw]
+    if engine.kind != "flat":  # a box is summarised where it lies, so the layers need places
+        with_places = {layer.site for layer in engine.layers.maps()}
+        hidden = [layer for layer in hidden if layer.site in with_places]
     on_main_path = [layer for layer in hidden if not layer.bypassed] or hidden
     # Of the modules between two layers with weights, the last has the finished activations.
     by_depth = {info[layer.site].layers_before: layer for layer in on_main_path}
@@ -40,12 +46,13 @@ def choose_depths(engine: Engine) -> list[str]:
     }
     names = [by_depth[depth].name for depth in sorted(chosen)]
     x = main_input(engine.pair)
+    if engine.kind != "flat":
+        return [*(names or [layer.name for layer in by_depth.values()]), LAST_DEPTH]
     if deepest < _SMALL_MODEL and takes_tokens(engine):
         names = [INPUT_DEPTH]  # a table of embeddings can memorise labels by itself
     elif deepest < _SMALL_MODEL and x.is_floating_point() and x[0].numel() <= _MOST_VALUES:
         names.insert(0, INPUT_DEPTH)
-    has_features = engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES
-    if has_features or engine.kind != "flat":
+    if engine.last_dense is not None and engine.last_dense[0].shape[1] <= _MOST_VALUES:
         return [*names, LAST_DEPTH]
     return [*names, by_depth[deepest].name] if by_depth else names
 
@@ -71,19 +78,22 @@ class Depths:
 
     def taps(self, inputs: Inputs) -> dict[Site, Callable[[Tensor], Tensor]]:
         """For each layer, the function that summarises its output in a pass over `inputs`."""
+        if self._engine.kind != "flat":
+            return {x.site: partial(self._coarse, x, inputs) for x in self._layers.values()}
         tokens = real_tokens(inputs)
         return {layer.site: partial(_pooled, layer, tokens) for layer in self._layers.values()}
 
     def read(self, inputs: Inputs, trace: Trace) -> dict[str, Tensor]:
         """Each depth's summary, of shape `(samples, values)`."""
+        if self._engine.kind != "flat":
+            tapped = {name: trace.tapped[layer.site] for name, layer in self._layers.items()}
+            return {name: summary_of(maps.mean((2, 3))) for name, maps in tapped.items()}
         samples, found = len(trace.logits), {}
         for name in self._names:
             if name == INPUT_DEPTH:
                 x = _bag_of_tokens(inputs) if takes_tokens(self._engine) else main_input(inputs)
                 found[name] = _projected_input(x.to(trace.logits.device))
                 continue
-            if name == LAST_DEPTH and self._engine.kind != "flat":
-                continue  # each box or region has its own
             if name == LAST_DEPTH:
                 values, width = _last_features(trace), self._last_width()
             else:
@@ -93,6 +103,33 @@ class Depths:
                 values = trace.logits.new_zeros(samples, width)
             found[name] = summary_of(values)
         return found
+
+    def read_regions(
+        self, trace: Trace, samples: Tensor, boxes: Tensor, masks: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Each depth's summary within each box or mask, of shape `(rows, values)`.
+
+        With the whole image's summary, a crowd of boxes would share one verdict.
+        """
+        found = {}
+        for name, layer in self._layers.items():
+            maps = trace.tapped[layer.site]
+            weights = coverage(boxes, masks, maps.shape[2:]).flatten(1)
+            weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-12)
+            pooled = maps.new_empty(len(samples), maps.shape[1])
+            for sample, own in enumerate(maps.flatten(2)):
+                pooled[samples == sample] = weights[samples == sample] @ own.T
+            found[name] = summary_of(pooled)
+        return found
+
+    def _coarse(self, layer: Layer, inputs: Inputs, output: Tensor) -> Tensor:
+        maps = layer.concepts_first(output)
+        if maps.ndim != 4:
+            grid = grid_of(tuple(maps.shape[2:]), input_positions(self._engine, inputs))
+            flat = maps.flatten(2)
+            maps = flat.mean(2)[..., None, None] if grid is None else grid.maps(flat)
+        cells = [min(side, _CELLS) for side in maps.shape[2:]]
+        return functional.adaptive_avg_pool2d(maps, (cells[0], cells[1])).float()
 
     def _last_width(self) -> int:
         assert self._engine.last_dense is not None

@@ -1,4 +1,6 @@
-"""Boxes and masks, as a store keeps them."""
+"""Boxes and masks on grids."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,11 +16,13 @@ def packed(masks: Tensor) -> np.ndarray:
     return np.packbits(cells.flatten(1).numpy() >= 0.5, axis=1)
 
 
-def pixels_of(box: np.ndarray, mask: np.ndarray | None, shape: tuple[int, ...]) -> Tensor:
-    """Which pixels of an input of this height and width belong to a target."""
-    if mask is not None:
-        cells = torch.tensor(mask)[None, None].float()
-        return functional.interpolate(cells, shape, mode="bilinear")[0, 0] >= 0.5
-    y, x = ((torch.arange(side) + 0.5) / side for side in shape)
-    left, top, right, bottom = box.tolist()
-    return ((y >= top) & (y <= bottom))[:, None] & (x >= left) & (x <= right)
+def coverage(boxes: Tensor, masks: Tensor | None, shape: Sequence[int]) -> Tensor:
+    """The share of each cell of a grid that each mask, or else each box, covers."""
+    if masks is not None:
+        return functional.interpolate(masks[:, None].float(), tuple(shape), mode="area")[:, 0]
+    covered = []
+    for side, (start, stop) in zip(shape, (boxes.T[1::2], boxes.T[0::2]), strict=True):
+        cells = torch.arange(side, device=boxes.device)
+        ends = (side * stop[:, None] - cells).clamp(0, 1)
+        covered.append(ends - (side * start[:, None] - cells).clamp(0, 1))
+    return covered[0][:, :, None] * covered[1][:, None]

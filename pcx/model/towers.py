@@ -16,6 +16,8 @@ TWO_TOWERS = ("clip", "siglip")  # transformers' types of model
 class ImageTower(nn.Module):
     """The half of transformers' CLIP or SigLIP that embeds images, under the same keys."""
 
+    text_tower: tuple[str, str]  # its library and hub name; only the hub's own weights have one
+
     def __init__(self, whole: Any) -> None:
         super().__init__()
         self.vision_model = whole.vision_model

@@ -15,6 +15,8 @@ _PRIOR_STRENGTH = 20.0  # a standardised weight strays from its prior by about 0
 # An input at the 95th percentile of the outlier score is foreign with log-odds of -3, and these
 # rise by 2 for each distance from the median to there.
 _FOREIGN_AT_THRESHOLD, _FOREIGN_SLOPE = -3.0, 2.0
+# A regression has no confidence of its own, so its prior is that strange inputs err more often.
+_STRANGENESS, _STRANGE_NUMBERS = 4, 0.5  # the feature's place, and its weight
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class ErrorModel:
         prior = cls.from_softmax(scores, _temperature(log_odds, error_rate))
         features = prior._features(rows, scores)
         prior = replace(prior, weights=_padded(prior.weights, features))
+        if rows.table.has("samples/value"):
+            prior.weights[_STRANGENESS] = _STRANGE_NUMBERS
         expected = expit(features @ prior.weights)
         targets = np.where(np.isnan(is_wrong), expected, trust * known + (1 - trust) * expected)
         weights = _logistic(features, targets, prior.weights)

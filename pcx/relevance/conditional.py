@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.nn import functional
 
 from pcx.data.batches import Inputs, main_input
 from pcx.errors import DataError, ModelError, UnsupportedOperationError
@@ -22,11 +23,21 @@ Masks = Mapping[Layer, Tensor]
 
 
 class Propagation:
-    """One forward pass, shared by any number of conditions. Use it inside `own_torch_state`."""
+    """One forward pass, shared by any number of conditions. Use it inside `own_torch_state`.
 
-    def __init__(self, engine: Engine, inputs: Inputs, layers: Mapping[str, Layer]) -> None:
-        self.engine, self.layers = engine, layers
-        self.trace = engine.forward(inputs, list(layers.values()), to_input=True)
+    With a `floor`, heatmaps are read at that feature map and enlarged to the image.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        inputs: Inputs,
+        layers: Mapping[str, Layer],
+        floor: Layer | None = None,
+    ) -> None:
+        self.engine, self.layers, self._floor = engine, layers, floor
+        recorded = [*layers.values(), *([floor] if floor else [])]
+        self.trace = engine.forward(inputs, recorded, to_input=floor is None)
         if not self.trace.logits.isfinite().all():
             raise DataError(
                 "This input gives NaN or infinite values, so it has no heatmap. Check the input "
@@ -35,7 +46,7 @@ class Propagation:
         network = engine.network
         is_embedded = not main_input(inputs).is_floating_point() and network.integer_scale is None
         self._channel_axis = -1 if is_embedded else network.input_axis
-        if not self.trace.source.requires_grad:
+        if not (floor or self.trace.source.requires_grad):
             raise UnsupportedOperationError(
                 "Heatmaps need inputs that the model computes with, or tokens that it embeds. "
                 "Convert these inputs to floating point before the model."
@@ -66,8 +77,12 @@ class Propagation:
 
     def heatmap(self, outputs: Any, masks: Masks, exclude_parallel: bool = True) -> Tensor:
         """Input relevance, summed over channels. `outputs` None starts at the latest layer."""
-        source = self.trace.source
+        source = self.trace.source if self._floor is None else self.activation(self._floor)
         (signal,) = self._signals(outputs, masks, exclude_parallel, [source])
+        if self._floor is not None:
+            coarse = self.engine.read(source, signal).sum(1, keepdim=True)
+            fine = functional.interpolate(coarse, self.trace.source.shape[-2:], mode="bicubic")
+            return fine[:, 0] * (coarse.numel() / fine.numel())
         relevance = signal
         if self.engine.network.rules.is_lrp or self.engine.composite == "input_x_gradient":
             relevance = nonzero(source) * signal

@@ -208,9 +208,23 @@ class Layers:
 
     def last_shared_map(self) -> Layer | None:
         """The last hidden layer with places in the input that all paths cross."""
-        return next((layer for layer in reversed(self._maps()) if not layer.bypassed), None)
+        return next((layer for layer in reversed(self.maps()) if not layer.bypassed), None)
 
-    def _maps(self) -> list[Layer]:
+    def map_below_tokens(self, conditioned: list[Layer]) -> Layer | None:
+        """In a model like DETR, the last image map before the tokens, if `conditioned` is above.
+
+        Its transformer attends to the borders to know where it is. Traced further down, that
+        relevance piles up on the outermost pixels, and outshines the object.
+        """
+        if not self.has_default or any(len(layer.shape) != 3 for layer in self.defaults()):
+            return None
+        maps = [x for x in self.maps() if len(x.shape) == 4 and x.axis == 1 and not x.bypassed]
+        order = list(self._by_site)
+        if not maps or any(order.index(x.site) <= order.index(maps[-1].site) for x in conditioned):
+            return None
+        return maps[-1]
+
+    def maps(self) -> list[Layer]:
         """The learned, hidden layers that have places in the input. The best comes last."""
         order = {site: place for place, site in enumerate(self._by_site)}
         maps = [
@@ -240,7 +254,7 @@ class Layers:
         """The last map that all paths cross, or else the levels of a pyramid above it."""
         shared = self.last_shared_map()
         lower = paths.beneath([nodes[shared.site]]) if shared else set()
-        above = [x for x in self._maps() if x.bypassed and nodes[x.site] not in lower]
+        above = [x for x in self.maps() if x.bypassed and nodes[x.site] not in lower]
         grids = [layer for layer in above if len(layer.shape) == 4]
         # A level may feed the next, and then only its copy at a module's end is parallel to that.
         outermost = [x for x in grids if x.name.endswith("]")]

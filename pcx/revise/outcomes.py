@@ -87,10 +87,7 @@ class _OneOfSeveral(Outcomes):
 
     def _given(self, observer: Observer, indices: np.ndarray) -> Tensor:
         outputs = len(observer.extractor.classes.outputs)
-        # A run that remembers its image files has only class numbers for them, which are no labels.
-        files = observer.source.samples
-        has_classes = files is not None and isinstance(files[indices[0]][1], int)
-        labels = None if has_classes else numbers_of(observer.source, indices, outputs)
+        labels = numbers_of(observer.source, indices, outputs)
         return torch.tensor(np.full((len(indices), outputs), np.nan) if labels is None else labels)
 
 

@@ -105,6 +105,8 @@ class Fit:
             is_wrong = errors_of(rows)
             if store.fingerprint["target"] != "label":  # its labels may mean anything
                 is_wrong[:] = np.nan
+            if store.fingerprint.get("task") and (shown := np.nansum(is_wrong) / len(rows)):
+                trust = shown / (shown + hidden)  # its leads say less than the errors that it shows
             error_model = ErrorModel.fitted(rows, scores, is_wrong, trust, hidden)
         return cls(
             layers,

@@ -11,6 +11,7 @@ from pcx.data.labels import NO_LABEL
 from pcx.prototypes.crossfit import FEW_SAMPLES
 from pcx.prototypes.selection import by_label
 from pcx.run.fit import Fit
+from pcx.run.wording import words_for
 from pcx.store.reader import RelevanceStore
 
 _CALIBRATIONS = {  # the last two occur in format version 1 only
@@ -61,7 +62,7 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
     labelled = store.labels != NO_LABEL
     basis = "fitted by predicted class"
     if store.fingerprint["target"] == "label" and labelled.any():
-        what = "confirmed by the labels" if store.fingerprint.get("task") else "predicted correctly"
+        what = words_for(store).right if store.fingerprint.get("task") else "predicted correctly"
         basis = f"{store.is_correct[labelled].mean():.1%} {what}"
     calibration = fit.calibration
     task = "" if store.task_name in ("classification", "custom") else f" for {store.task_name}"
@@ -82,15 +83,22 @@ def summarise(store: RelevanceStore, fit: Fit, rate: float, n_prototypes: Any) -
     if not calibration.can_flag(rate):
         lines.append("That is too few to flag anything at this rate. Calibrate on more samples.")
     weak = classes[classes["used"] < FEW_SAMPLES]["class"].tolist()
-    if weak:
+    if weak and store.has("samples/box"):  # most of a detector's classes are rare
+        lines.append(
+            f"{len(weak):,} classes have fewer than {FEW_SAMPLES} usable {words_for(store).many}."
+        )
+        classes = classes.sort_values("samples", ascending=False, kind="stable")
+    elif weak:
         more = f" and {len(weak) - 20:,} more" if len(weak) > 20 else ""
         lines.append(f"Fewer than {FEW_SAMPLES} usable samples: {', '.join(weak[:20])}{more}")
+    if store.has("samples/box"):
+        lines.append(words_for(store).caveat)
     return Summary(lines, classes if classes["note"].any() else classes.drop(columns="note"))
 
 
 def _size(store: RelevanceStore) -> str:
-    samples = f"{len(store.sample_indices):,} samples"
-    return f"{samples} with {len(store):,} targets" if store.fingerprint.get("task") else samples
+    samples, rows = f"{len(store.sample_indices):,} samples", words_for(store).many
+    return f"{samples} with {len(store):,} {rows}" if store.fingerprint.get("task") else samples
 
 
 def _note(used: int, count: int, asked: int | str | None, fit: Fit) -> str:

@@ -1,5 +1,7 @@
 """Regression and embeddings."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -37,7 +39,7 @@ def test_a_linear_head_gives_each_concept_its_shapley_value():
     assert run.task_ == "regression"
     np.testing.assert_allclose(run.transform(x), expected, atol=1e-4)
     by_range = [values[run.store_.predictions == label] for label in range(4)]
-    assert all(low.max() < high.min() for low, high in zip(by_range, by_range[1:], strict=False))
+    assert all(low.max() < high.min() for low, high in pairwise(by_range))
     for label in (0, 3):  # both lie far from the reference, so most of their relevance leads away
         assert run.factors(label)["share"].sum() > 0.3
 

@@ -15,7 +15,7 @@ from pcx.concepts.factors.reading import Reader, Reading
 from pcx.data.batches import Inputs, main_input, map_tensors
 from pcx.data.rows import Rows
 from pcx.data.sources import Indexed
-from pcx.model.regions import pixels_of
+from pcx.model.regions import coverage
 
 _FEWEST_TARGETS = 6  # of a class; each costs a forward pass
 
@@ -46,7 +46,8 @@ def context_shares(
 def _without_context(inputs: Inputs, row: Rows) -> Inputs:
     image, box, mask = main_input(inputs), row.box, row.mask
     assert box is not None
-    inside = pixels_of(box[0], None if mask is None else mask[0], image.shape[-2:])
+    cells = None if mask is None else torch.from_numpy(mask)
+    inside = coverage(torch.from_numpy(box), cells, image.shape[-2:])[0] > 0
     mean_colour = image.float().mean((-2, -1), keepdim=True).to(image.dtype)
     blanked = torch.where(inside.to(image.device), image, mean_colour)
     return map_tensors(inputs, lambda x: blanked if x is image else x)

@@ -10,6 +10,7 @@ from pcx.errors import DataError
 from pcx.model.tasks import Regression
 from pcx.prototypes.kernel_ridge import left_out_errors
 
+_GROSS = 10  # median deviations
 _SURE = 20.0  # the log-odds of being right, where no label says otherwise
 _PRIOR_SAMPLES = 20  # how many samples all ranges together count for, in each one's rate of hits
 
@@ -52,9 +53,9 @@ def with_ranges(task: Regression, observed: Observed, capacity: float) -> Regres
     if labels is not None:
         is_known, is_hit = ~np.isnan(labels), np.abs(values - labels) <= tolerances
         # A model with room to memorise is not believed to beat a learner that is cross-validated.
-        fair_hit = left_out_errors(features, labels) <= tolerances
-        doubt = min(capacity, 1) * (fair_hit.sum(0) < is_hit.sum(0))
-        is_hit = (1 - doubt) * is_hit + doubt * fair_hit
+        fair_hits = (left_out_errors(features, labels) <= tolerances).sum(0)
+        doubt = min(capacity, 1) * (fair_hits < is_hit.sum(0))
+        is_hit = (1 - doubt) * is_hit + doubt * is_known * fair_hits / is_known.sum(0).clip(1)
         classes = outputs * task.ranges + (values[..., None] >= borders).sum(2)
         known, hits = (
             np.bincount(classes.ravel(), x.ravel(), len(hit_odds)) for x in (is_known, is_hit)
@@ -87,7 +88,10 @@ def _for_each(name: str, given: object, default: np.ndarray) -> np.ndarray:
 
 def _spread_of_labels(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     known = np.ma.masked_invalid(labels)
-    spread = known.std(0).filled(0)
+    # Gross errors among the labels must not widen the tolerance that is to find them.
+    deviations = np.abs(known - np.ma.median(known, axis=0))
+    limit = _GROSS * np.ma.median(deviations, axis=0)
+    spread = np.ma.masked_where((deviations > limit) & (limit > 0), known).std(0).filled(0)
     error = np.ma.median(np.abs(values - known), axis=0).filled(0)
     if (is_off := (error > 1.5 * spread) & (spread > 0)).any():
         output = is_off.argmax()

@@ -25,7 +25,7 @@ class Regression(BuiltIn):
         One value for all outputs, or one for each. By default the mean training prediction.
     tolerance : float or list of float, optional
         How far a prediction may lie from its label and still count as right, for `p_error`. By
-        default half the standard deviation of the training labels.
+        default half the standard deviation of the training labels, gross outliers aside.
     ranges : int, default 4
         The number of ranges of each output. They hold about equally many training samples, and
         the reference is one of their borders.
