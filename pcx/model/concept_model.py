@@ -37,7 +37,7 @@ from pcx.model.loading import load_model
 from pcx.model.origin import Origin
 from pcx.model.passes import BatchLimit
 from pcx.model.settling.settle import settle_classes, settle_task
-from pcx.model.tasks import Classification, Embedding, Task, task_of
+from pcx.model.tasks import Classification, Embedding, Regression, Task, task_of
 from pcx.model.tasks.names import name_of
 from pcx.relevance.bases import ConceptBasis
 from pcx.relevance.composites import ACTIVATION_SCORES
@@ -557,8 +557,9 @@ class ConceptModel:
         floor = None
         if is_default and engine.kind == "boxes":
             floor = engine.layers.map_below_tokens(list(found.values()))
+        centre = self.task.column_means if isinstance(self.task, Regression) else None
         with self.running_on(engine.device):
-            yield Propagation(engine, inputs, found, floor)
+            yield Propagation(engine, inputs, found, floor, centre)
 
     @contextmanager
     def running_on(self, device: torch.device) -> Iterator[None]:

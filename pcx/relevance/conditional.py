@@ -25,7 +25,8 @@ Masks = Mapping[Layer, Tensor]
 class Propagation:
     """One forward pass, shared by any number of conditions. Use it inside `own_torch_state`.
 
-    With a `floor`, heatmaps are read at that feature map and enlarged to the image.
+    With a `floor`, heatmaps are read at that feature map and enlarged to the image. With a
+    `centre`, they are about the input's distance from that, unless the model centres it itself.
     """
 
     def __init__(
@@ -34,8 +35,9 @@ class Propagation:
         inputs: Inputs,
         layers: Mapping[str, Layer],
         floor: Layer | None = None,
+        centre: np.ndarray | None = None,
     ) -> None:
-        self.engine, self.layers, self._floor = engine, layers, floor
+        self.engine, self.layers, self._floor, self._centre = engine, layers, floor, centre
         recorded = [*layers.values(), *([floor] if floor else [])]
         self.trace = engine.forward(inputs, recorded, to_input=floor is None)
         if not self.trace.logits.isfinite().all():
@@ -86,6 +88,8 @@ class Propagation:
         relevance = signal
         if self.engine.network.rules.is_lrp or self.engine.composite == "input_x_gradient":
             relevance = nonzero(source) * signal
+            if self._centre is not None and not self.trace.shifts_input:
+                relevance = relevance - signal.new_tensor(self._centre) * signal
         if self._channel_axis is None or relevance.ndim <= 2:
             return relevance
         return relevance.sum(self._channel_axis)

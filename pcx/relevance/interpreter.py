@@ -75,6 +75,7 @@ class Interpreter(PlainPass):
         self.running: list[tuple[str, nn.Module]] = [("", nn.Identity())]
         self.samples = samples
         self.may_have_reordered = False
+        self.shifts_input = False
         self.paused = False
         self.skips_zeros = False  # whether backward signals will be mostly zero
         self.layers_run = 0
@@ -191,6 +192,7 @@ class Interpreter(PlainPass):
         # Arithmetic before the first layer is preprocessing, which must not absorb relevance.
         preprocessing = name in _ARITHMETIC and not self.layers_run and self.embedded is None
         if preprocessing and len(data) == 1 and data[0] is call.input:
+            self.shifts_input |= name in ("add", "sub")
             return _preprocess
         if self.rules.keep_zeros and name in ("relu", "leaky_relu"):
             return operations.elementwise

@@ -81,6 +81,7 @@ class Trace:
     site_info: dict[Site, SiteInfo] = field(default_factory=dict)  # only in a survey
     axes: AxisTracer = field(default_factory=AxisTracer)  # likewise
     layers_run: int = 0
+    shifts_input: bool = False  # whether the model centres its input itself
     may_be_reordered: bool = False  # whether a layer's rows may be in another order than the logits
     last_dense: tuple[Tensor, Tensor, Tensor | None] | None = None  # its input, weight and bias
 
@@ -235,7 +236,7 @@ class Network:
         if self.folds.finish_pass() and sites is not None:  # a survey needs no exact relevance
             raise FoldsChanged
         self._read_output(trace, output, mode)
-        trace.layers_run = mode.layers_run
+        trace.layers_run, trace.shifts_input = mode.layers_run, mode.shifts_input
         is_in_order = self.kind == "boxes" and keeps_order(self.model)
         trace.may_be_reordered = mode.may_have_reordered and not is_in_order
         trace.last_dense = mode.last_dense if self.kind == "flat" else None

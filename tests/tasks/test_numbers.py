@@ -44,6 +44,21 @@ def test_a_linear_head_gives_each_concept_its_shapley_value():
         assert run.factors(label)["share"].sum() > 0.3
 
 
+@pytest.mark.parametrize("centres_itself", [False, True])
+def test_a_column_counts_by_its_distance_from_its_mean(centres_itself):
+    x = torch.randn(200, 3) + torch.tensor([0, 2000, 5])
+
+    class Linear(nn.Sequential):
+        def forward(self, rows):
+            return super().forward(rows - x.mean(0) if centres_itself else rows)
+
+    model = Linear(nn.Linear(3, 4), nn.Linear(4, 1))
+    run = PCX(model, task="regression", n_prototypes=1).fit(x)
+    row = x[model(x).argmin()]
+    shapley = (row - x.mean(0)) * (model[1].weight @ model[0].weight)[0].detach()
+    np.testing.assert_allclose(run.heatmaps(row, [{}])[0], -shapley, atol=1e-3)
+
+
 def test_a_regression_knows_how_often_it_is_off(tmp_path):
     model, x = nn.Sequential(mlp(1, bias=True), nn.Sigmoid()), torch.randn(1200, 6)
     values = model(x).detach()[:, 0]

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from pcx.data.batches import Batch, main_input
+from pcx.data.batches import Batch, Inputs, main_input
 from pcx.data.classes import NO_CLASS, ClassMap, class_names_of, map_classes
 from pcx.data.labels import label_tensor
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns, concatenated, depth_column, layer_group
-from pcx.errors import DataError
+from pcx.errors import DataError, ModelError
 from pcx.model.loading import class_names_in
 from pcx.model.settling import ranges
 from pcx.model.settling.annotations import label_outputs, names_of_outputs
@@ -24,6 +24,7 @@ from pcx.model.tasks import Classification, Embedding, MultiLabel, Regression, t
 from pcx.model.tasks.annotated import Annotated
 from pcx.model.tasks.names import is_auto, name_of
 from pcx.model.tasks.regression import as_numbers
+from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -123,6 +124,8 @@ def _embeddings(model: Unsettled, engine: Engine, source: Indexed) -> np.ndarray
 def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labelled: bool) -> None:
     """The relevance at the reference belongs to the layers, so it is always found anew."""
     engine, settled = model.engine(source.example()), model.class_map
+    if not (engine.network.rules.is_lrp or engine.composite in ACTIVATION_SCORES):
+        raise ModelError(f"{engine.composite!r} has no reference value. Use an LRP composite.")
     with model.running_on(engine.device):
         width = example_output(engine).shape[1]
     if settled is not None:
@@ -137,7 +140,10 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
     values = observed.values
     if settled is None:
         capacity = sum(x.numel() for x in model.module.parameters()) / len(source.indices)
-        task = model.task = ranges.with_ranges(task, observed, capacity)
+        means = observed.features.mean(0) if _is_table(source.example()) else None
+        task = model.task = replace(
+            ranges.with_ranges(task, observed, capacity), column_means=means
+        )
         names = class_names_of(model.class_names) or (source.class_names if labelled else None)
         if names is None or len(names) != len(outputs):
             names = ["output"] if width == 1 else [f"output {output}" for output in outputs]
@@ -151,6 +157,10 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
         model.baselines[layer.name] = np.array(list(usual), np.float32)
 
 
+def _is_table(inputs: Inputs) -> bool:
+    return main_input(inputs).ndim == 2 and main_input(inputs).is_floating_point()
+
+
 def _plain_rows(
     model: Unsettled, source: Indexed, labelled: bool, outputs: int
 ) -> tuple[Columns, ranges.Observed]:
@@ -160,7 +170,7 @@ def _plain_rows(
     for batch, columns in model.run(source, work, "Finding ranges", extractor.engine.device):
         parts.append(columns)
         x, last = main_input(batch.inputs), columns[depth_column(model.depths[-1])][::outputs]
-        features.append(x.float().cpu().numpy() if x.ndim == 2 and x.is_floating_point() else last)
+        features.append(x.float().cpu().numpy() if _is_table(x) else last)
         has_labels = labelled and batch.labels is not None
         given = label_tensor(batch, torch.device("cpu")) if has_labels else None
         unknown = np.full((len(batch.indices), outputs), np.nan)

@@ -44,6 +44,8 @@ class Regression(BuiltIn):
     hit_odds: np.ndarray | None = field(
         default=None, repr=False, kw_only=True
     )  # for each class, the log-odds of being right
+    # Of a table, for its heatmaps.
+    column_means: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.ranges, int) and 2 <= self.ranges <= 100):
