@@ -41,6 +41,12 @@ def as_array(labels: Any) -> np.ndarray:
     return items
 
 
+def headings_of(labels: Any) -> list[str] | None:
+    """The names of the columns, if the labels are a table with several named ones."""
+    columns = list(getattr(labels, "columns", ()))
+    return columns if len(columns) > 1 and all(isinstance(x, str) for x in columns) else None
+
+
 def label_tensor(batch: Batch, device: torch.device) -> Tensor | None:
     """The batch's labels as they are, for a task to read. Images in no class folder have none."""
     try:

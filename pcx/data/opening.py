@@ -26,7 +26,7 @@ from pcx.data.annotated import pairs, with_annotations
 from pcx.data.annotated.published import open_published
 from pcx.data.batches import Inputs, main_input, map_tensors, split_batch
 from pcx.data.collating import CollateBySize
-from pcx.data.labels import as_array
+from pcx.data.labels import as_array, headings_of
 from pcx.data.layouts import Split, open_split
 from pcx.data.lists import is_label_list, label_list
 from pcx.data.preprocessing import preprocessing_of
@@ -166,17 +166,19 @@ def with_labels(source: Source, labels: Any) -> Source:
     """The samples of `source` with other labels, as in scikit-learn's `fit(X, y)`."""
     if not isinstance(source, Indexed) or source.loader is not None:
         raise DataError("A loader or a stream brings its own labels. Leave y out.")
-    labels = as_array(labels)
+    headings, labels = headings_of(labels), as_array(labels)
     if labels.shape[:1] != (source.size,):
         raise DataError(f"There are {source.size} inputs, but y has the shape {labels.shape}.")
     if isinstance(source, Texts):
-        return Texts(source.dataset, labels, source.tokenizer, source.indices)
+        texts = Texts(source.dataset, labels, source.tokenizer, source.indices)
+        texts.class_names = headings
+        return texts
     if isinstance(source, InMemory):
         in_memory = InMemory(source.load(source.indices).inputs, labels)
-        in_memory.columns = source.columns
+        in_memory.columns, in_memory.class_names = source.columns, headings
         return in_memory
     relabelled = copy.copy(source)
-    relabelled.dataset, relabelled.class_names = _Relabelled(source.dataset, labels), None
+    relabelled.dataset, relabelled.class_names = _Relabelled(source.dataset, labels), headings
     relabelled.annotation_kind = None
     if source.files is not None:
         relabelled.samples = list(zip(source.files, labels.tolist(), strict=True))

@@ -217,6 +217,9 @@ def preprocessing_of(model: nn.Module) -> Preprocessing | None:
     declared = getattr(model, "preprocessing", None)
     if isinstance(declared, Preprocessing):
         return declared
+    if type(getattr(model, "transform", None)).__name__ == "GeneralizedRCNNTransform":
+        # torchvision's detectors resize and normalise images themselves.
+        return Preprocessing(mean=(0, 0, 0), std=(1, 1, 1), crop_mode="own")
     config = getattr(model, "pretrained_cfg", None)
     if not isinstance(config, dict) or "input_size" not in config:
         return None

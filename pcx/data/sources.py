@@ -25,7 +25,7 @@ from pcx.data.collating import (
     numbered_batches,
     require_whole,
 )
-from pcx.data.labels import NO_LABEL, as_array, given_labels
+from pcx.data.labels import NO_LABEL, as_array, given_labels, headings_of
 from pcx.data.preprocessing import (
     Preprocessing,
     as_preprocessing,
@@ -445,6 +445,7 @@ class InMemory(Indexed):
         if self._labels is not None and self._labels.shape[:1] != (count,):
             raise DataError(f"There are {count} inputs, but labels of shape {self._labels.shape}.")
         super().__init__(range(count))
+        self.class_names = headings_of(labels)
 
     def some_labels(self, count: int) -> np.ndarray | None:
         return None if self._labels is None else self._labels[self.spread(count)]

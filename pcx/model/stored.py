@@ -19,7 +19,8 @@ from pcx.data.table import baseline_column
 from pcx.errors import DataError, PCXError
 from pcx.model.concept_model import ConceptModel
 from pcx.model.origin import REFIT, Origin
-from pcx.model.tasks import BuiltIn, Embedding, task_of
+from pcx.model.settling.columns import require_absent_labels, require_same_headings
+from pcx.model.tasks import BuiltIn, Embedding, MultiLabel, Regression, task_of
 from pcx.model.tasks.annotated import Annotated
 from pcx.model.tasks.names import is_auto, restored_task, settings_of
 from pcx.relevance.network import Network
@@ -140,6 +141,11 @@ def held_out_rows(
     else:
         data = model.with_labels(model.open(data), labels)
         folders = data.class_names
+    if isinstance(model.task, MultiLabel) and isinstance(data, Source):
+        require_absent_labels(data)
+    if isinstance(model.task, MultiLabel | Regression):
+        require_same_headings(model.expectations.folders, folders)
+        folders = None
     try:
         known = None if isinstance(model.task, Annotated) else model.class_map.names
         require_class_folders(model.expectations.folders or known or folders or [], folders)

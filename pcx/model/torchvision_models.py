@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from pcx.data.preprocessing import Preprocessing
+from pcx.data.preprocessing import Preprocessing, preprocessing_of
 from pcx.model.checkpoints import Checkpoint
 from pcx.model.heads import classifier_for, other_head_size
 from pcx.model.weights import weights_for
@@ -27,8 +27,7 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, download: bool) -
     model: Any
     if name in models.list_models(models.detection):
         model = _detector(name, weights, checkpoint)
-        # It resizes and normalises by itself.
-        model.preprocessing = Preprocessing(mean=(0, 0, 0), std=(1, 1, 1), crop_mode="own")
+        model.preprocessing = preprocessing_of(model)
     elif name in models.list_models(models.segmentation):
         model = _segmenter(name, weights, checkpoint)
         size, method = (preset.resize_size[0], MAX_SIDE), preset.interpolation.value

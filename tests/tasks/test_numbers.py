@@ -108,6 +108,10 @@ def test_without_labels_the_centres_are_clusters(tmp_path):
     assert adjusted_rand_score(labels, run.predict(x).label) > 0.8
     assert PCX(model, store=tmp_path / "store.h5").fit(x).store_.id == run.store_.id
     assert len(PCX(model, task=pcx.Embedding(clusters=5)).fit(x).classes_) == 5
+    with pytest.raises(DataError, match="which cluster"):
+        PCX(model, class_names=["a", "b", "c"]).fit(x)
+    with pytest.raises(DataError, match="unlabelled=True"):
+        PCX(model, task=pcx.Embedding(clusters=5)).fit(x, labels)
 
 
 def test_512_outputs_are_not_silently_taken_for_classes():

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -98,6 +99,19 @@ def test_a_class_without_prototypes_is_judged_by_the_other_tests(fitted, scenes,
     none = result[result.label == -1]
     assert set(none.prototype) == {-1} and (none.p_value > 0).all()
     assert "no prototypes" in repr(run.explain(none[0]))
+
+
+def test_columns_of_labels_go_by_their_headings(fitted, scenes, new_scenes):
+    whole = fitted("multilabel")
+    known, new = (pd.DataFrame(x.present, columns=["t", "s", "b"]) for x in (scenes, new_scenes))
+    run = PCX(whole.model, class_names=["t", "s", "b"], n_prototypes=1)
+    run.fit(scenes.images, known[["b", "s", "t"]])
+    assert run.class_names_ == ["b", "s", "t"]
+    assert run.store_.is_correct.mean() == whole.store_.is_correct.mean()
+    with pytest.raises(DataError, match="in that order"):
+        run.calibrate(new_scenes.images, new)
+    with pytest.raises(DataError, match="-1 means unknown"):
+        run.calibrate(new_scenes.images, 2 * new_scenes.present - 1)
 
 
 def test_boxes_are_in_the_pixels_of_each_file(fitted, new_scenes, tmp_path):

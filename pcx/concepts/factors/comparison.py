@@ -14,6 +14,7 @@ from pcx.run.members import Members
 
 USUAL, MORE, LESS = "as usual", "more than usual", "less than usual"
 _UNUSUAL_DEVIATIONS, _LEAST_GAP = 2.0, 0.04
+_PLAIN_GAP = 0.25  # is never called usual, however much a factor varies
 _LARGE_REMAINDER = 0.2
 _MAIN, _UNUSUAL = 3, 2  # how many of each are shown
 
@@ -66,7 +67,7 @@ def compare(
     means, names = found.by_prototype(members)[:, :-1], factors.names(members.label)
     residuals = found.shares[:, :-1] - means[members.prototype[found.sample]]
     difference = use.shares[:-1] - means[prototype]
-    limit = np.maximum(_UNUSUAL_DEVIATIONS * residuals.std(0), _LEAST_GAP)
+    limit = np.clip(_UNUSUAL_DEVIATIONS * residuals.std(0), _LEAST_GAP, _PLAIN_GAP)
     table = pd.DataFrame(
         {
             "name": [each.name for each in names],

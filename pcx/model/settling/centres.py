@@ -37,10 +37,19 @@ def with_centres(
         return replace(task, zero_shot=True, weight=weight, bias=bias), classes
     rng = np.random.default_rng(0)
     if labels is None:
-        count = len(names) if names and task.clusters == "auto" else task.clusters
-        weight, bias = fit_centres(embed(source.sampled(_SAMPLES, rng)), count=count)
+        if names:
+            raise DataError(
+                "Nothing says which cluster would have which of the class names: the data has no "
+                "labels, and the model reads no text. Give labels or a CLIP, or leave them out."
+            )
+        weight, bias = fit_centres(embed(source.sampled(_SAMPLES, rng)), count=task.clusters)
         numbered = [f"cluster {number}" for number in range(len(weight))]
-        classes = map_classes(None, None, len(weight), names=names or numbered)
+        classes = map_classes(None, None, len(weight), names=numbered)
+    elif task.clusters != "auto":
+        raise DataError(
+            "With labels, the centres are the classes. For clusters, ignore the labels: "
+            "PCX(..., unlabelled=True) or --unlabelled."
+        )
     else:
         classes = _classes(source, labels, names, len(names or source.class_names or ()))
         numbers = classes.numbers(Batch({}, labels, source.indices))

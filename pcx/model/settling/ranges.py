@@ -99,6 +99,7 @@ def _spread_of_labels(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
             f"The labels do not seem to be what the model predicts: they are "
             f"{known[:, output].mean():.3g} +- {spread[output]:.3g}, and its output {output} is "
             f"{values[:, output].mean():.3g} +- {values[:, output].std():.3g}. Give them on the "
-            "scale that it was trained on, or fit without them (unlabelled=True, --unlabelled)."
+            "scale that it was trained on, or fit without them (unlabelled=True, --unlabelled). "
+            "Labels that say what is present must be 0 or 1."
         )
     return np.where(spread > 0, spread, values.std(0))

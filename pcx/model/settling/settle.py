@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch
 
 from pcx.data.batches import Batch, Inputs, main_input
 from pcx.data.classes import NO_CLASS, ClassMap, class_names_of, map_classes
+from pcx.data.decoding import size_and_orientation
 from pcx.data.labels import label_tensor
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns, concatenated, depth_column, layer_group
@@ -19,6 +21,7 @@ from pcx.model.settling import ranges
 from pcx.model.settling.annotations import label_outputs, names_of_outputs
 from pcx.model.settling.centres import with_centres
 from pcx.model.settling.choice import choose_task, example_output, require_output_for
+from pcx.model.settling.columns import by_headings, require_absent_labels
 from pcx.model.settling.protocol import Unsettled
 from pcx.model.tasks import Classification, Embedding, MultiLabel, Regression, task_of
 from pcx.model.tasks.annotated import Annotated
@@ -41,6 +44,8 @@ def settle_task(model: Unsettled, source: Source, labelled: bool) -> None:
         logger.info("Chose the task %s.", name_of(model.task))
     task = model.task = task_of(model.task)
     require_output_for(task, engine)
+    if isinstance(task, Annotated):
+        _warn_of_crop(source)
     if isinstance(task, Embedding) and task.centres is None:
         if model.classes is not None:
             raise DataError("An embedding has no output for each class. Leave classes out.")
@@ -69,13 +74,28 @@ def settle_classes(model: Unsettled, source: Source, labelled: bool) -> None:
         model.class_map = _map_classes(model, source, outputs, labelled)
 
 
+def _warn_of_crop(source: Source) -> None:
+    if not (isinstance(source, Indexed) and source.files and source.preprocessing):
+        return
+    size, _ = size_and_orientation(source.files[source.indices[0]])
+    corners = source.preprocessing.crop.window(size).clip(0, size * 2)
+    if (seen := np.prod(corners[2:] - corners[:2]) / np.prod(size)) < 0.95:
+        warnings.warn(
+            f"The preprocessing crops the first image to {seen:.0%} of it, and objects in the rest "
+            "are never seen. For the whole image, use Preprocessing(size, resize=(height, width)) "
+            "or crop_mode='border'.",
+            stacklevel=6,
+        )
+
+
 def _map_classes(model: Unsettled, source: Source, outputs: int, labelled: bool) -> ClassMap:
     task, names = task_of(model.task), class_names_of(model.class_names)
     task_names = getattr(task, "class_names", None)
-    given, headings, known = model.classes, source.class_names, class_names_in(model.module)
-    is_open = isinstance(task, MultiLabel) and given is None and labelled
-    if is_open and headings and known and set(headings) <= set(known):
-        given = [list(known).index(name) for name in headings]
+    given, known = model.classes, class_names_in(model.module)
+    if isinstance(task, MultiLabel) and labelled:
+        require_absent_labels(source)
+        if (matched := by_headings(given, source.class_names, names or known)) is not None:
+            given, names = matched, None
     classes = map_classes(
         given,
         source.class_names,
@@ -128,10 +148,16 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
         raise ModelError(f"{engine.composite!r} has no reference value. Use an LRP composite.")
     with model.running_on(engine.device):
         width = example_output(engine).shape[1]
+    names, headings = class_names_of(model.class_names), source.class_names if labelled else None
+    matched = by_headings(model.classes, headings, names or class_names_in(model.module))
     if settled is not None:
         outputs = settled.outputs
     else:  # the engine gives a single output z as -z and z
-        outputs = [1] if width == 1 else map_classes(model.classes, None, width).outputs
+        outputs = (
+            [1]
+            if width == 1
+            else map_classes(model.classes if matched is None else matched, None, width).outputs
+        )
     plain = copy.copy(model)
     plain.task = ranges.unreferenced(len(outputs))
     plain.class_map, plain.baselines = ClassMap(outputs, [""] * (2 * len(outputs))), None
@@ -144,7 +170,7 @@ def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labe
         task = model.task = replace(
             ranges.with_ranges(task, observed, capacity), column_means=means
         )
-        names = class_names_of(model.class_names) or (source.class_names if labelled else None)
+        names = names if names and matched is None else headings
         if names is None or len(names) != len(outputs):
             names = ["output"] if width == 1 else [f"output {output}" for output in outputs]
         model.class_map = ClassMap(outputs, task.range_names(names))
