@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -125,8 +126,8 @@ def peaks(model, images):
         print(f"The heatmap peaks inside for {np.mean(found):.0%} of {len(found)} {kind}")
 
 
-def cost(model, images):
-    concept_model = pcx.ConceptModel(model, progress=False)
+def cost(model, images, layer=None):
+    concept_model = pcx.ConceptModel(model, layer, progress=False)
     settled = concept_model.adapted(concept_model.open(images[0]), labelled=False)
     list(settled.rows(images[0]))
     ours, plain, counts = [], [], []
@@ -146,6 +147,7 @@ def cost(model, images):
 
 if __name__ == "__main__":
     jobs = {"faithfulness": faithfulness, "peaks": peaks, "cost": cost}
+    jobs["backbone-cost"] = partial(cost, layer=LAYERS["backbone"])
     options = arguments(__doc__, jobs=list(jobs), split="val", images=20, size=800)
     detr = pcx.load_model("facebook/detr-resnet-50").requires_grad_(False)
     preprocessing = replace(detr.preprocessing, size=(options.size, 1333))

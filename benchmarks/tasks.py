@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import pcx
+from pcx import demo
 from pcx.data.annotated import with_annotations
 from pcx.data.opening import open_source
 from pcx.model.stored import held_out_rows
@@ -97,6 +98,19 @@ def coco_labels(options):
     return with_heads(x, y, COMMON_OBJECTS, loss, 300, options.seeds)
 
 
+def scenes(count, steps):
+    """A small detector that is trained from scratch, on so few scenes that it memorises them."""
+
+    def cases(options):
+        known, new = demo.scenes("train", count * options.seeds), demo.scenes("test", 300)
+        for start in range(0, count * options.seeds, count):
+            some = demo.Scenes(*(part[start : start + count] for part in known))
+            run = pcx.PCX(demo.train_on_scenes("detection", some, steps), progress=False)
+            yield run.fit(some.images, some.boxes), new.images, new.boxes
+
+    return cases
+
+
 def table(load, steps):
     """An MLP on a table. Its target is the set's own number, or else the first column."""
 
@@ -139,6 +153,7 @@ def detr(options):
 
 CASES = {
     "DETR": detr,
+    "scenes-memorised": scenes(100, 1000),
     "pets": pets,
     "coco-masks": coco_masks,
     "coco-labels": coco_labels,

@@ -104,17 +104,16 @@ class Depths:
             found[name] = summary_of(values)
         return found
 
-    def read_regions(
-        self, trace: Trace, samples: Tensor, boxes: Tensor, masks: Tensor | None
-    ) -> dict[str, Tensor]:
-        """Each depth's summary within each box or mask, of shape `(rows, values)`.
+    def read_boxes(self, trace: Trace, samples: Tensor, boxes: Tensor) -> dict[str, Tensor]:
+        """Each depth's summary within each box, of shape `(rows, values)`.
 
-        With the whole image's summary, a crowd of boxes would share one verdict.
+        With the whole image's summary, a crowd of boxes would share one verdict. A segmenter's
+        regions keep that: they are few, and have other shapes in images that it has memorised.
         """
         found = {}
         for name, layer in self._layers.items():
             maps = trace.tapped[layer.site]
-            weights = coverage(boxes, masks, maps.shape[2:]).flatten(1)
+            weights = coverage(boxes, None, maps.shape[2:]).flatten(1)
             weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-12)
             pooled = maps.new_empty(len(samples), maps.shape[1])
             for sample, own in enumerate(maps.flatten(2)):

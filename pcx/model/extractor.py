@@ -67,10 +67,11 @@ class Extractor:
                     values[f"{group}/predicted_{kind}"] = column
             by_sample = self._activations(trace) | self._summaries(batch, trace)
             values = {name: column[found.sample] for name, column in by_sample.items()} | values
-            if self.engine.kind != "flat" and found.box is not None:
-                own = self.depths.read_regions(trace, found.sample, found.box, found.mask)
-                own[LAST_DEPTH] = summary_of(self._features(values))
+            if self.engine.kind == "boxes" and found.box is not None:
+                own = self.depths.read_boxes(trace, found.sample, found.box)
                 values |= {depth_column(name): summaries for name, summaries in own.items()}
+            if self.engine.kind != "flat":
+                values[depth_column(LAST_DEPTH)] = summary_of(self._features(values))
             if self.keep_outputs:
                 values |= self._outputs(trace, found, values)
             values |= self._certainty(trace.logits.detach().float(), found) | _details(found)
