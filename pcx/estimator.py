@@ -1,5 +1,7 @@
 """`PCX`, the front of the library."""
 
+import copy
+import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +16,6 @@ from sklearn.utils import ClassifierTags, Tags
 from torch import nn
 from zennit.core import Composite
 
-from pcx import revise
 from pcx.artifacts.inspection import Inspection
 from pcx.audit.auditor import FALSE_DISCOVERY_RATE, Auditor
 from pcx.audit.findings import Audit
@@ -615,15 +616,15 @@ class PCX(BaseEstimator):
         Audit
             The findings, the most harmful first, and what was checked.
         """
-        model = self.concept_model_
-        auditor = Auditor(self.store_, self.fit_, false_discovery_rate, model.progress)
-        if test is not None:
-            auditor.test = held_out_rows(model, test, keep_outputs=False)[0]
-        inspection = self._inspection()
-        auditor.why_no_search = inspection.search()
-        auditor.context = inspection.context()
-        audit = auditor.run(min_score)
-        return replace(audit, findings=Table(audit.findings).illustrated_by(self))
+        is_usual = test is None and false_discovery_rate == FALSE_DISCOVERY_RATE
+        audit = self._current_audit() if is_usual else None
+        if audit is None:
+            audit = self._new_audit(test, false_discovery_rate)
+            if is_usual:
+                self._kept_audit = self._audited_state(), audit
+        audit = copy.deepcopy(audit)
+        findings = audit.findings[audit.findings["score"] >= min_score].reset_index(drop=True)
+        return replace(audit, findings=Table(findings).illustrated_by(self))
 
     def search_artifacts(self) -> Self:
         """Make the audit's search for artifacts now, so that a saved run needs no model for it.
@@ -658,6 +659,8 @@ class PCX(BaseEstimator):
         CorrectionError
             If no method removes the artifact and keeps the accuracy.
         """
+        from pcx import revise  # only this needs it, and it is slow to import
+
         samples = self if finding is None and artifact is None else finding
         layer, source = options.pop("layer", None), self.concepts.training.source
         return revise.correct(self, layer, source, samples, artifact=artifact, **options)
@@ -914,7 +917,9 @@ class PCX(BaseEstimator):
         del parameters["model"]
         settings = plain_parameters(parameters | self._inherited_settings())
         settings["model_name"] = self.model_name_
-        save_run(path, self.store_, self.fit_, settings, overwrite)
+        audit = self._current_audit()
+        text = None if audit is None or self.fit_.search is None else repr(audit)
+        save_run(path, self.store_, self.fit_, settings, overwrite, text)
         if self.store_.path == side_file(path):
             self.store_.path = path.absolute()
             side_file(path).unlink()
@@ -978,6 +983,28 @@ class PCX(BaseEstimator):
         require_held_out(rows, self.store_.rows(self.layers_))
         labels = rows.table.labels[rows.positions]
         return rows, problems[0] if problems else label_problem(labels, rows.prediction)
+
+    def _new_audit(self, test: Any, rate: float) -> Audit:
+        model = self.concept_model_
+        auditor = Auditor(self.store_, self.fit_, rate, model.progress)
+        if test is not None:
+            auditor.test = held_out_rows(model, test, keep_outputs=False)[0]
+        inspection = self._inspection()
+        auditor.why_no_search = inspection.search()
+        auditor.context = inspection.context()
+        return auditor.run()
+
+    def _audited_state(self) -> tuple[Any, ...]:
+        """All that an audit reads, and that can change after the fit."""
+        fit = self.fit_
+        has_context = fit.naming or self.store_.has("samples/box")
+        factors = fit.factors.labels() if has_context else None
+        return copy.deepcopy(vars(fit.notes)), pickle.dumps(fit.naming), factors, fit.search is None
+
+    def _current_audit(self) -> Audit | None:
+        self._require_fitted()
+        state, audit = self._kept_audit or (None, None)
+        return audit if audit is not None and state == self._audited_state() else None
 
     def _content(self) -> Content:
         model = self.concept_model_.model
@@ -1070,6 +1097,7 @@ class PCX(BaseEstimator):
 
     def _adopt(self, store: RelevanceStore, model: ConceptModel, fit: Fit, data: Any) -> None:
         self.store_, self.fit_ = store, fit
+        self._kept_audit: tuple[tuple[Any, ...], Audit] | None = None
         self.layers_ = fit.layers
         self.layer_ = fit.layers[0] if len(fit.layers) == 1 else fit.layers
         self.task_ = store.task_name

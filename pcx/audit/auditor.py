@@ -57,7 +57,7 @@ class Auditor:
             {"p_label_error": np.nan, "is_label_error": False}, index=range(len(store))
         ).assign(suggested=pd.NA, duplicate_of=pd.NA)
 
-    def run(self, min_score: float = 0.0) -> Audit:
+    def run(self) -> Audit:
         leads = [*self._artifacts(), *self._context(), *self._duplicates()]
         labels = LabelChecks(
             self.store, self.fit, self.rate, self._groups, self._samples, self._note
@@ -70,7 +70,7 @@ class Auditor:
             leads += shared_strategies(self.store, self.fit)
         findings = findings_of(self.store, self.fit, leads)
         return Audit(
-            findings[findings["score"] >= min_score].reset_index(drop=True),
+            findings.reset_index(drop=True),
             pd.DataFrame(self._checks, columns=["check", "done", "note"]),
             self._samples.astype({"suggested": "Int64", "duplicate_of": "Int64"}),
         )

@@ -1,8 +1,8 @@
 """Commands that make a run and use it on new images."""
 
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,10 +12,11 @@ from pcx.support.outputs import Kind, holds_something
 from pcx.support.tables import PREDICTIONS
 
 if TYPE_CHECKING:
+    from pcx.estimator import PCX
     from pcx.results import Prediction
 
 
-def fit(
+def fitted_run(
     model: options.Model,
     data: Annotated[
         Path,
@@ -24,7 +25,7 @@ def fit(
             "labels, a data.yaml or a COCO .json."
         ),
     ],
-    out: Annotated[Path, Option(help="The run file to write.")] = Path("run.h5"),
+    out: Annotated[Path | None, Option(help="The run file to write.")] = Path("run.h5"),
     weights: options.Weights = None,
     task: Annotated[
         str,
@@ -67,6 +68,9 @@ def fit(
     std: options.Std = None,
     value_range: options.ValueRange = None,
     bands: options.Bands = None,
+    fast_decoding: Annotated[
+        bool, Option("--fast-decoding", help="Decode large JPEG files at a reduced size.")
+    ] = False,
     device: options.Device = None,
     precision: options.Precision = "float32",
     random_state: Annotated[int, Option(min=0, help="The seed.")] = 0,
@@ -76,11 +80,12 @@ def fit(
     ray: options.Ray = None,
     names: options.Names = False,
     encoder: options.Encoder = None,
-) -> None:
+) -> Any:
     """Find a model's factors, prototypes and shortcuts. Run it again to resume."""
     from pcx.store.files import PCX_FILE
 
-    options.require_output(out, PCX_FILE, data, calibration)
+    if out is not None:
+        options.require_output(out, PCX_FILE, data, calibration)
     options.require_calibration_for(calibration_annotations, calibration)
     if unlabelled and annotations is not None:
         raise PCXError("Give --annotations or --unlabelled, not both.")
@@ -93,7 +98,7 @@ def fit(
     from pcx.support.files import side_file
 
     given_names, device = parse_class_names(class_names), options.pick_device(device)
-    network = options.open_model(model, weights, size, mean, std, value_range, bands)
+    network = options.open_model(model, weights, size, mean, std, value_range, bands, fast_decoding)
 
     @cache
     def output_kind() -> str:
@@ -123,7 +128,7 @@ def fit(
         class_names=given_names or mapping.names,
         unlabelled=unlabelled,
         false_alarm_rate=false_alarm_rate,
-        store=side_file(out) if overwrite and holds_something(out) else out,
+        store=side_file(out) if out and overwrite and holds_something(out) else out,
         device=device,
         precision=precision,
         random_state=random_state,
@@ -131,10 +136,22 @@ def fit(
         **options.backend(ray),
     ).fit(source, annotations)
     tasks.calibrate(run, calibration, calibration_annotations)
-    run.search_artifacts()
-    run.save(out, overwrite=overwrite)
+    if out is not None:
+        _save_audited(run, out, overwrite)
     options.add_names(run, out, names, encoder)
-    options.show(run, out)
+    return run
+
+
+@wraps(fitted_run, assigned=("__doc__", "__annotate__"))
+def fit(**settings: Any) -> None:
+    options.show(fitted_run(**settings), settings["out"])
+
+
+def _save_audited(run: "PCX", path: Path, overwrite: bool = False) -> None:
+    """The file then has all that needs the model, and `pcx audit` answers at once."""
+    run.concepts.factors.fit_for_saving()
+    run.audit()
+    run.save(path, overwrite=overwrite)
 
 
 def update(
@@ -172,8 +189,7 @@ def update(
     if is_in_place and len(fitted.fit_.notes) < len(notes):
         raise PCXError(f"That would drop names or marks from {run}. Write to another file: --out.")
     tasks.calibrate(fitted, calibration, calibration_annotations)
-    fitted.search_artifacts()
-    fitted.save(out)
+    _save_audited(fitted, out)
     options.show(fitted, out)
 
 

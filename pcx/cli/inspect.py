@@ -13,13 +13,6 @@ from pcx.errors import PCXError
 from pcx.support.signed import FIGURE, FIGURE_FORMATS, write_figure
 
 
-def _refuse_for_checkpoints(**given: Any) -> None:
-    if names := [name for name, value in given.items() if value is not None]:
-        raise PCXError(
-            f"--{names[0]} is for runs of `pcx fit`, not for a checkpoint. Leave it out."
-        )
-
-
 def explain(
     run: options.RunOrCheckpoint,
     sample: Annotated[
@@ -45,7 +38,7 @@ def explain(
     is_file = os.path.isfile(sample)  # unlike pathlib, this takes a text of any length
     _require_figure(out, run, Path(sample) if is_file else None)
     if options.is_checkpoint(run):
-        _refuse_for_checkpoints(
+        options.refuse_for_checkpoints(
             model=model, weights=weights, prototype=prototype, target=target, names=names or None
         )
         case_based = options.open_checkpoint(run, data, device)
@@ -115,30 +108,6 @@ def factors(
         if out is not None:
             write_figure(fitted.plot.factors(label), out, dpi=150)
     options.show("\n".join(lines + [MACHINE_NAMES] * bool(fitted.fit_.naming)), out)
-
-
-def report(
-    run: options.RunOrCheckpoint,
-    out: Annotated[Path, Option(help="An .html file, or a folder.")] = Path("report.html"),
-    model: options.RunModel = None,
-    weights: options.Weights = None,
-    data: options.Moved = None,
-    localisation: options.Localisation = "upsampling",
-    device: options.Device = None,
-    names: options.Names = False,
-    encoder: options.Encoder = None,
-) -> None:
-    """Write an HTML report on what the model has learned, suspicious things first."""
-    from pcx.views.pages import page_path
-
-    out = page_path(out)  # refuses a foreign file before the work
-    if options.is_checkpoint(run):
-        _refuse_for_checkpoints(model=model, weights=weights, names=names or None)
-        print(f"Wrote {options.open_checkpoint(run, data, device).report(out, localisation)}")
-        return
-    fitted = options.open_run(run, model, weights, device, data, needs_model=False)
-    options.add_names(fitted, run, names, encoder)
-    print(f"Wrote {fitted.report(out)}")
 
 
 def explore(

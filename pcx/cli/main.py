@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from pcx import __version__
-from pcx.cli import evaluate, fit, inspect, revise, train
+from pcx.cli import evaluate, fit, inspect, report, revise, train
 from pcx.errors import PCXError
 
 _INTERRUPTED = 130
@@ -31,7 +31,7 @@ for command in (
     inspect.explain,
     revise.audit,
     revise.revise,
-    inspect.report,
+    report.report,
     inspect.explore,
     inspect.mark,
     fit.layers,

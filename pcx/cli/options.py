@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pcx.errors import DataError, ModelError, StoreError
+from pcx.errors import DataError, ModelError, PCXError, StoreError
 from pcx.support.limits import MAX_SIDE
 from pcx.support.outputs import Kind, require_replaceable
 
@@ -118,6 +118,13 @@ def is_checkpoint(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (".safetensors", ".pth", ".pt", ".pkl", ".yml")
 
 
+def refuse_for_checkpoints(**given: Any) -> None:
+    if names := [name for name, value in given.items() if value is not None]:
+        raise PCXError(
+            f"--{names[0]} is for runs of `pcx fit`, not for a checkpoint. Leave it out."
+        )
+
+
 def open_checkpoint(path: Path, data: Path | None, device: str | None) -> "CaseBasedModel":
     from pcx.casebased import load_checkpoint
     from pcx.data.layouts import open_split
@@ -146,6 +153,7 @@ def open_model(
     std: str | None,
     value_range: str | None = None,
     bands: str | None = None,
+    fast_decoding: bool = False,
 ) -> "nn.Module":
     """The model, with its own preprocessing changed by the options that were given."""
     from dataclasses import replace
@@ -165,6 +173,7 @@ def open_model(
         )
     changes: dict[str, Any] = _resized(models_own or Preprocessing(), size) if size else {}
     changes |= _preprocessing_changes(mean=mean, std=std, value_range=value_range, bands=bands)
+    changes |= {"fast_decoding": True} if fast_decoding else {}
     model.preprocessing = replace(models_own or Preprocessing(), **changes)  # type: ignore[assignment]
     return model
 
@@ -225,11 +234,13 @@ def change_reading(run: "PCX", value_range: str | None, bands: str | None) -> No
         model.preprocessing = replace(model.transform, **changes)
 
 
-def add_names(run: "PCX", path: Path, names: bool, encoder: str | None) -> None:
+def add_names(run: "PCX", path: Path | None, names: bool, encoder: str | None) -> None:
     """Name a run's factors if that is asked for and still to do, and keep that in its file."""
     if (names or encoder) and not run.concepts.names.are_from(encoder):
-        run.describe(encoder).save(path)
-        print(f"Saved the names in {path}")
+        run.describe(encoder)
+        if path is not None:
+            run.save(path)
+            print(f"Saved the names in {path}")
 
 
 def open_run(

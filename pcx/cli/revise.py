@@ -33,6 +33,11 @@ def audit(
     """List shortcuts, wrong labels, duplicates, foreign groups and weak slices."""
     if out is not None:
         options.require_output(out, AUDITED_SAMPLES, run, test)
+    from pcx.store.printed import kept_audit
+
+    if not any((out, test, model, data, names, encoder)) and (text := kept_audit(run)):
+        options.show(text)
+        return
     from pcx.audit.auditor import Auditor  # not PCX, whose engine takes seconds to import
     from pcx.audit.samples import sample_table
     from pcx.run.fit import Fit

@@ -79,6 +79,12 @@ def require_whole(batch: Batch, indices: np.ndarray) -> Batch:
     return batch
 
 
+def read_in_threads(read: Callable[[int], Any], indices: np.ndarray) -> list[Any]:
+    """Read one batch's samples on all cores, which would otherwise wait for it."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as threads:
+        return list(threads.map(read, indices.tolist()))
+
+
 def load_in_threads(
     load: Callable[[np.ndarray], list[Batch]], groups: list[np.ndarray]
 ) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """Resizing and cropping, to the pixel as torchvision, timm and Hugging Face do them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,12 @@ class Crop:
     def shape(self, image_size: tuple[int, int]) -> tuple[int, int]:
         """Compute the height and width of the result."""
         return self._resized(*image_size)[::-1] if self.mode in UNCROPPED else self.size
+
+    def needed_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        """Compute the smallest size that needs no enlarging, however the image is then turned."""
+        turns = np.array([image_size, image_size[::-1]])
+        scale = max((self._resized(*size) / size).max() for size in turns)
+        return math.ceil(scale * image_size[0]), math.ceil(scale * image_size[1])
 
     def window(self, image_size: tuple[int, int]) -> np.ndarray:
         """Compute the corners of the result in the image's pixels. They may lie beyond it."""

@@ -6,6 +6,7 @@ so such files go to tifffile and imagecodecs.
 
 import struct
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +26,13 @@ _TIFF_COLOURS = {0: 1, 1: 1, 2: 3}  # the bands of grey and RGB, by the tag Phot
 _TIFF_ALPHA = ((1,), (2,))  # the values of the tag ExtraSamples that declare transparency
 
 
-def decode_file(path: str | Path) -> Image.Image | Raster:
-    """Read an ordinary picture as one of Pillow's images, and any other as a `Raster`."""
+def decode_file(
+    path: str | Path, needed: Callable[[tuple[int, int]], tuple[int, int]] | None = None
+) -> Image.Image | Raster:
+    """Read an ordinary picture as one of Pillow's images, and any other as a `Raster`.
+
+    `needed` gives, for a file's size, the smallest size at which a JPEG may be decoded.
+    """
     try:
         try:
             image = Image.open(path)
@@ -38,6 +44,8 @@ def decode_file(path: str | Path) -> Image.Image | Raster:
             return raster
         with image:
             _require_size(image.width, image.height)
+            if needed is not None:
+                image.draft(None, needed(image.size))
             return decode(image)
     except _BAD_FILE as error:
         raise DataError(

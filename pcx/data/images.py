@@ -44,12 +44,22 @@ def transformed(image: Image.Image | str | Path, transform: Callable[[Any], Any]
     """Transform an image or its file. `Preprocessing` gets all its bits; others get 8-bit RGB."""
     if isinstance(image, Image.Image):
         return _transformed(decode(image), transform, getattr(image, "filename", "") or "in memory")
-    return _transformed(decode_file(image), transform, image)
+    return _transformed(_decoded_for(transform, image), transform, image)
+
+
+def _decoded_for(transform: Callable[[Any], Any], path: str | Path) -> Image.Image | Raster:
+    if isinstance(transform, Preprocessing) and transform.fast_decoding:
+        return decode_file(path, transform.crop.needed_size)
+    return decode_file(path)
 
 
 def _transformed(image: Image.Image | Raster, transform: Callable[[Any], Any], name: Any) -> Any:
     try:
-        if isinstance(transform, Preprocessing) and (transform.bands or isinstance(image, Raster)):
+        # Converting copies an image, which for a large photo costs a tenth of decoding it.
+        is_ready = isinstance(image, Raster) or (
+            image.mode == "RGB" and not image.has_transparency_data
+        )
+        if isinstance(transform, Preprocessing) and (transform.bands or is_ready):
             return transform(image)
         rgb = _to_8_bits(image) if isinstance(image, Raster) else _on_white(image)
     except DataError as error:
@@ -127,7 +137,7 @@ class ImageFiles(Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self.samples[index]
-        image = decode_file(path)
+        image = _decoded_for(self.transform, path)
         if isinstance(image, Raster) and self._is_just_dark(image):
             image = replace(image, known_range=FULL_16_BITS)
         if isinstance(label, list):  # a loader would collate a list column by column

@@ -53,6 +53,9 @@ class Preprocessing:
         proportions: "cover" resizes it to cover `resize`, and "border" to fit into `resize`, on
         the colour `mean`. "whole" resizes it as DETR does and "own" not at all. These two crop
         nothing, so the inputs vary in size.
+    fast_decoding : bool, default=False
+        Whether a JPEG file that is at least twice as large as needed is decoded at a reduced size.
+        That is faster, and changes the pixels slightly.
 
     Examples
     --------
@@ -75,6 +78,7 @@ class Preprocessing:
     bands: tuple[int, ...] | None = None
     bgr: bool = False
     crop_mode: str = "center"
+    fast_decoding: bool = False
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -172,7 +176,8 @@ class Preprocessing:
         elif self.bands or is_deep(image):
             pixels = self._crop_raster(Raster.of(image))
         else:
-            image = image.convert("L" if len(self.mean) == 1 else "RGB")
+            mode = "L" if len(self.mean) == 1 else "RGB"
+            image = image if image.mode == mode else image.convert(mode)
             pixels = np.atleast_3d(np.asarray(self.crop(image, self._fill))).transpose(2, 0, 1)
         pixels = (pixels[::-1] if self.bgr else pixels).astype(np.float32, order="C")
         scale, shift = self._scale_and_shift

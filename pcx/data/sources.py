@@ -23,6 +23,7 @@ from pcx.data.collating import (
     load_in_processes,
     load_in_threads,
     numbered_batches,
+    read_in_threads,
     require_whole,
 )
 from pcx.data.labels import NO_LABEL, as_array, given_labels, headings_of
@@ -36,6 +37,7 @@ from pcx.data.randomness import Probe
 from pcx.data.seeding import Seeded, borrowed_generators, seed_generators
 from pcx.errors import DataError, MismatchError
 
+_LARGE_FILE = 5_000  # bytes
 _UNNORMALISED = [0.0], [1.0]
 _EMPTY = "The data holds no samples. Check the path, the sampler and any filter."
 
@@ -202,8 +204,18 @@ class Indexed(Source):
             return self._read(Seeded(self.dataset), np.asarray(indices))
 
     def _read(self, dataset: Any, indices: np.ndarray) -> list[Batch]:
-        samples = [self._sample(dataset, int(index)) for index in indices]
-        return numbered_batches(self._collate(samples), indices)
+        read = partial(self._sample, dataset)
+        in_parallel = len(indices) > 1 and self._has_large_files
+        samples = read_in_threads(read, indices) if in_parallel else map(read, indices.tolist())
+        return numbered_batches(self._collate(list(samples)), indices)
+
+    @cached_property
+    def _has_large_files(self) -> bool:
+        """Whether most of the time goes into decoding, during which Pillow lets threads run."""
+        if not (self.files and self._is_known_fixed):
+            return False
+        files = (Path(self.files[index]) for index in self.spread(5))
+        return any(file.is_file() and file.stat().st_size > _LARGE_FILE for file in files)
 
     def _sample(self, dataset: Any, index: int) -> Any:
         try:
@@ -401,7 +413,7 @@ class Indexed(Source):
         groups: list[np.ndarray],
         device: torch.device,
     ) -> Iterator[Batch]:
-        # On a CPU, threads would only compete with the model. Random draws need a fixed order.
+        # On a CPU, loading ahead would compete with the model. Random draws need a fixed order.
         if self.files and device.type != "cpu" and len(groups) > 1 and not self._draws:
             return load_in_threads(load, groups)
         return chain.from_iterable(map(load, groups))

@@ -1,7 +1,6 @@
 """The training samples as the model sees them: their neighbours, and a map."""
 
 import numpy as np
-from sklearn.manifold import TSNE
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
@@ -53,6 +52,8 @@ class Space:
         if len(landmarks) <= 4 * _ANCHORS or points.shape[1] < 2:
             found = np.pad(points, [(0, 0), (1, 0)])[:, -2:]
         else:
+            from sklearn.manifold import TSNE  # slow to import
+
             perplexity = min(30, len(landmarks) / 4)
             places = TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(
                 landmarks

@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from zennit import types
 from zennit.composites import LayerMapComposite
 from zennit.core import BasicHook
+
+from pcx.relevance.redirect import Pullback, nonzero
 
 
 class SignedGamma(BasicHook):
@@ -15,7 +18,7 @@ class SignedGamma(BasicHook):
     """
 
     def __init__(self, gamma: float) -> None:
-        extra = gamma / (2 + gamma)
+        self.extra = extra = gamma / (2 + gamma)
 
         def share(relevance: Tensor, outputs: list[Tensor]) -> tuple[Tensor, Tensor]:
             agreeing = extra * outputs[0].sign()
@@ -29,6 +32,20 @@ class SignedGamma(BasicHook):
             gradient_mapper=share,
             reducer=lambda inputs, gradients: inputs[0] * gradients[0] + inputs[1] * gradients[1],
         )
+
+    def through_dense(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Pullback:
+        """The same rule for `y = linear(x)`: one product to prepare, and two for each signal."""
+        sizes = weight.abs()
+        agreeing = y.sign().mul_(self.extra)
+        magnitude = functional.linear(x.abs(), sizes, None if bias is None else bias.abs())
+        kept = nonzero(y).div(magnitude.mul_(agreeing).add_(y)).nan_to_num_(0.0, 0.0, 0.0)
+        signs = x.sign()
+
+        def pullback(gradient: Tensor) -> Tensor:
+            ratio = gradient * kept
+            return (ratio @ weight).mul_(signs).add_(ratio.mul_(agreeing) @ sizes).mul_(signs)
+
+        return pullback
 
 
 class SignedGammaComposite(LayerMapComposite):

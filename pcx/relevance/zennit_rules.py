@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import zennit.core
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 from zennit.core import BasicHook, Hook
 from zennit.rules import Pass
 
+from pcx.relevance.gamma import SignedGamma
 from pcx.relevance.operations import Call
 from pcx.relevance.redirect import Pullback, nonzero, pass_relevance, redirect
 
@@ -23,6 +25,7 @@ class CallModule(nn.Module):
     def __init__(self, call: Call, owner: nn.Module, weight_position: int | None) -> None:
         super().__init__()
         self._call = call
+        self.is_dense = call.function is functional.linear
         self._owner: list[nn.Module] = []
         self._positions: dict[str, int] = {}
         if weight_position is not None:
@@ -53,6 +56,10 @@ def apply_rule(rule: Hook, module: nn.Module, x: Tensor, y: Tensor, is_lrp: bool
         return redirect(x, y, _through_hook(rule, module, x))
     if type(rule) is Pass:
         return pass_relevance(x, y, keep_zeros=True)
+    if type(rule) is SignedGamma and isinstance(module, CallModule) and module.is_dense:
+        return redirect(
+            x, y, rule.through_dense(x.detach(), y.detach(), module.weight, module.bias)
+        )
     if isinstance(rule, BasicHook) and type(rule).__module__ in _LINEARISABLE:
         return redirect(x, y, _linearised(rule, module, x.detach(), y))
     hook = _through_hook(rule, module, x)

@@ -64,6 +64,7 @@ class Fit:
     naming: dict[str, Any] = field(default_factory=dict)  # see `pcx.concepts.names.naming`
     search: Search | None = None  # for artifacts, once it has been made
     seen: dict[Path, Any] = field(default_factory=dict)  # by file; see `pcx.run.saving`
+    _usable: np.ndarray | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(
@@ -135,7 +136,10 @@ class Fit:
 
     def usable(self, store: RelevanceStore) -> np.ndarray:
         """The rows that prototypes are fitted on: correct predictions with some relevance."""
-        return training_set(store.rows(self.layers), len(store.classes)).usable
+        if self._usable is None:  # it reads a column of the whole store, and each class asks
+            self._usable = training_set(store.rows(self.layers), len(store.classes)).usable
+            self._usable.flags.writeable = False
+        return self._usable
 
     def training_p_values(self) -> np.ndarray:
         """How each stored row ranks among the others."""

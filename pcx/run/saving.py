@@ -18,6 +18,7 @@ from pcx.run.fit import Fit
 from pcx.run.members import same_samples
 from pcx.run.notes import SAMPLE_NOTES, Notes
 from pcx.store.files import PCX_FILE
+from pcx.store.printed import AUDIT_TEXT, as_kept
 from pcx.store.reader import RelevanceStore
 from pcx.store.runs import BY_CLASS, Tree, holds_run, read_run, write_run
 from pcx.support.files import PATIENCE, only_writer, side_file
@@ -40,11 +41,18 @@ def remember(fit: Fit, path: Path, store: RelevanceStore, state: Tree) -> None:
     fit.seen[path.resolve()] = Seen(store.id, notes, _calibration_of(state))
 
 
-def save_run(path: Path, store: RelevanceStore, fit: Fit, settings: Tree, overwrite: bool) -> None:
+def save_run(
+    path: Path,
+    store: RelevanceStore,
+    fit: Fit,
+    settings: Tree,
+    overwrite: bool,
+    audit_text: str | None = None,
+) -> None:
     """Write the run. Afterwards `fit` has the same notes and calibration as the file."""
     state = fit.state()
     said: list[str] = []
-    calibration = state["calibration"]
+    calibration, own = state["calibration"], state
     with fit.moving_to(path):
         require_replaceable(path, PCX_FILE)
         with only_writer(path, PATIENCE):
@@ -52,7 +60,11 @@ def save_run(path: Path, store: RelevanceStore, fit: Fit, settings: Tree, overwr
                 state, said = _merged(path, store, fit, state, overwrite)
             elif holds_something(path) and not overwrite:
                 _require_same_vectors(path, store)
-            write_run(path, store, state | {"settings": settings})
+            # An audit speaks of names and marks, so those of another writer outdate it.
+            notes, own_notes = (vars(Notes.from_state(each["notes"])) for each in (state, own))
+            is_current = notes == own_notes and bool(state["naming"]) == bool(own["naming"])
+            printed = {AUDIT_TEXT: as_kept(audit_text)} if audit_text and is_current else {}
+            write_run(path, store, state | printed | {"settings": settings})
     fit.notes = Notes.from_state(state["notes"])
     if state["calibration"] is not calibration:
         _adopt_calibration(fit, state, store)
