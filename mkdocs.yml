@@ -3,24 +3,33 @@ use_directory_urls: false  # so that the site opens from disk
 theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from the network
+exclude_docs: images/make.py
 nav:
-  - index.md
+  - Start:
+      - index.md
+      - idea.md
+      - tutorial.md
   - How to:
-      - factors.md
-      - validation.md
-      - tasks.md
-      - inputs.md
-      - explaining.md
       - audit.md
-      - explore.md
       - revise.md
+      - validation.md
+      - factors.md
+      - explaining.md
+      - explore.md
+      - foundation.md
+      - detection.md
+      - text.md
+      - tasks.md
+      - scale.md
       - casebased.md
       - evaluation.md
-      - models.md
-      - scale.md
       - extending.md
-  - Background:
+  - Reference:
       - method.md
+      - checks.md
+      - data.md
+      - inputs.md
+      - models.md
       - files.md
       - benchmarks.md
       - reference.md
