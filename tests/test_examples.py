@@ -3,10 +3,29 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-import pytest
 import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+NOTEBOOKS = sorted(EXAMPLES.parent.glob("notebooks/*.ipynb"))
+SMALL_DEMO = """
+from pcx import demo
+
+def shrink_demo(load=demo.load, train=demo.train, foreign_images=demo.foreign_images):
+    import copy
+
+    networks = {}
+
+    def train_once(images, labels):
+        key = images.numpy().tobytes()
+        if key not in networks:
+            networks[key] = train(images, labels, epochs=10)
+        return copy.deepcopy(networks[key])
+
+    demo.load = lambda split: tuple(x[: 600 if split == "train" else 200] for x in load(split))
+    demo.train, demo.foreign_images = train_once, lambda: foreign_images(100)
+
+shrink_demo()
+"""
 
 
 def test_signal_example_tells_knocks_from_whines(tmp_path, monkeypatch):
@@ -17,20 +36,21 @@ def test_signal_example_tells_knocks_from_whines(tmp_path, monkeypatch):
     assert any(ax.lines for ax in script["run"].explain(script["x"][1]).plot(references=2).axes)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(EXAMPLES.parent.glob("notebooks/*.ipynb")), ids=lambda p: p.stem
-)
-def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
+def test_notebooks_run_and_draw(tmp_path, monkeypatch):
+    """To save time they share a kernel and a small demo, but each starts with no variables."""
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
-    shown = {
-        kind
-        for cell in notebook.cells
-        for out in cell.get("outputs", ())
-        for kind in out.get("data", ())
-    }
-    assert {"image/png", "text/html"} <= shown
+    cells = {path.name: nbformat.read(path, as_version=4).cells for path in NOTEBOOKS}
+    joined = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SMALL_DEMO)])
+    for own_cells in cells.values():
+        joined.cells += [nbformat.v4.new_code_cell("%reset -f"), *own_cells]
+    for number, cell in enumerate(joined.cells):
+        cell.id = f"cell-{number}"
+    nbclient.execute(joined, cwd=str(tmp_path), timeout=300)
+    assert cells
+    for name, own_cells in cells.items():
+        outputs = [output for cell in own_cells for output in cell.get("outputs", ())]
+        shown = {kind for output in outputs for kind in output.get("data", ())}
+        assert {"image/png", "text/html"} <= shown, name
 
 
 def test_ood_protocol_on_local_folders(model, folder, tmp_path, monkeypatch):
