@@ -36,7 +36,6 @@ PAGES = [
 ]
 HUB_NAME = "timm/resnet18.tv_in1k"
 NAMES = ["bag", "coat", "shirt", "sneaker"]
-DEMO_SIZES = {"train": 600, "test": 200}
 
 
 def of_classes(data, names, each):
@@ -139,11 +138,13 @@ def trained_networks():
 
 
 @pytest.fixture
-def small_demo(monkeypatch, trained_networks):
+def small_demo(monkeypatch, page, trained_networks):
+    has_shortcut = "watermarked(" in page.read_text("utf-8")  # the audit needs samples to find it
+    sizes = {"train": 600 if has_shortcut else 300, "test": 100}
     load, train = demo.load, demo.train
 
     def load_less(split):
-        return tuple(part[: DEMO_SIZES[split]] for part in load(split))
+        return tuple(part[: sizes[split]] for part in load(split))
 
     def train_once(images, labels):
         key = images.numpy().tobytes(), labels.numpy().tobytes()
