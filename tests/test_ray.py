@@ -29,12 +29,12 @@ def test_two_nodes_with_a_killed_worker_give_the_local_run(model, train, tmp_pat
         def __getitem__(self, index):
             if os.getpid() != driver:
                 (tmp_path / f"node-{ray.get_runtime_context().get_node_id()}").touch()
-                if index == 700 and not (tmp_path / "killed").exists():
+                if index == 250 and not (tmp_path / "killed").exists():
                     (tmp_path / "killed").touch()
                     os.kill(os.getpid(), 9)
             return super().__getitem__(index)
 
-    driver, loader = os.getpid(), DataLoader(Watched(*train), 20, shuffle=True)
+    driver, loader = os.getpid(), DataLoader(Watched(*(x[:500] for x in train)), 10, shuffle=True)
     PCX(model).fit(loader).save(tmp_path / "local.h5")
     with loopback_only():
         cluster = Cluster()

@@ -9,6 +9,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics.pairwise import cosine_similarity
 
 from pcx.concepts.explorer import Explorer
+from pcx.concepts.inputs import focus_of_row
 from pcx.concepts.spray import MAX_SAMPLES, Spray, spray
 from pcx.errors import DataError
 from pcx.prototypes.matching import compress
@@ -190,9 +191,9 @@ class Strategies:
             raise DataError(f"on must be 'vectors' or 'heatmaps', not {on!r}.")
         maps = []
         for row in progress_bar("Making heatmaps", explorer.model.progress, rows):
-            heatmap = torch.from_numpy(
-                explorer.heatmaps(explorer.training.inputs([row]), [{}], label)
-            )
+            inputs, focus = explorer.training.inputs([row]), focus_of_row(explorer, row)
+            focus = focus._replace(label=label) if focus.label is None else focus
+            heatmap = torch.from_numpy(explorer.heatmaps(inputs, [{}], focus))
             if heatmap.ndim == 3:
                 heatmap = torch.nn.functional.adaptive_avg_pool2d(heatmap, _HEATMAP_SIDE)
             maps.append(heatmap.numpy())

@@ -25,6 +25,7 @@ from pcx.model.origin import Origin, describe_concepts, describe_task, require_p
 from pcx.model.tasks import Classification, Embedding
 from pcx.model.tasks.names import learned_by, settings_of
 from pcx.model.vanishing import require_relevance
+from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.probe import Probe, probe_of
 from pcx.store.files import require_match
 from pcx.store.metadata import TASK_COLUMNS, Description, Fingerprint
@@ -64,6 +65,10 @@ class Extraction:
             self.model.class_map = self.model.class_map.named_as(earlier.classes)
         self.rows = StoreRows(self.model, source, target, keep_outputs)
         self.extractor = self.rows.extractor
+        engine = self.extractor.engine
+        has_reference = engine.network.rules.is_lrp or engine.composite in ACTIVATION_SCORES
+        if self.model.baselines is not None and not has_reference:
+            raise ModelError(f"{engine.composite!r} has no reference value. Use an LRP composite.")
         self._aliases = model.aliases(self.extractor.engine)
 
     def fill(

@@ -24,7 +24,7 @@ def is_headless(model: nn.Module, output_key: object, outputs: Tensor) -> bool |
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     model = getattr(model, "_orig_mod", model)
-    outputs = outputs.detach().flatten(1).double()
+    outputs = outputs.detach().flatten(1).cpu().double()
     width = outputs.shape[1]
     if output_key in _EMBEDDING_KEYS:
         return True

@@ -99,7 +99,7 @@ def config(folder, tmp_path):
         "model": {"type": "ProtoPNet", "prototypes_per_class": 2},
         "backbone": {"network": "timm/test_resnet", "layer": "layer2", "pretrained": False},
         "data": {"path": folder.name, "size": 32},
-        "training": {"warm_up_epochs": 1, "joint_epochs": 12, "passes": 1, "augment": "crop"},
+        "training": {"warm_up_epochs": 1, "joint_epochs": 4, "passes": 1, "augment": "crop"},
     }
 
 

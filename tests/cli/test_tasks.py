@@ -85,7 +85,8 @@ def test_a_detector_needs_its_task_options_only_once(command, scenes, monkeypatc
 
 def test_label_lists_of_flags_and_of_numbers(command, scenes):
     files = pd.Index([f"photos/{k:02}.png" for k in range(40)], name="file")
-    pd.DataFrame(scenes.present.int(), files, ["a", "b", "c"]).to_csv("flags.csv")
+    flags = options._load("net.py:flat", None)(scenes.images).sigmoid() > 0.3
+    pd.DataFrame(flags.int(), files, ["a", "b", "c"]).to_csv("flags.csv")
     command("fit", "--model", "net.py:flat", "--data", "flags.csv", *GREY, "--threshold", 0.3)
     run = pcx.PCX.load("run.h5")
     assert (run.task_, run.task.threshold, run.class_names_) == ("multilabel", 0.3, ["a", "b", "c"])

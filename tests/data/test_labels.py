@@ -128,7 +128,7 @@ def test_a_sorted_stream_of_signs_asks_for_classes():
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
-        (torch.ones(30, 3), "multi-label.*multilabel"),
+        (torch.eye(3).repeat(10, 1) * 0.7 + 0.1, "one class number"),
         (["a", "b", None] * 10, "sample 2 has"),
         ([0, 1, np.nan] * 10, "sample 2 has"),
         (["a", "b"] * 15, "2 labels.*3 classes"),

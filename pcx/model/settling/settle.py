@@ -15,7 +15,7 @@ from pcx.data.decoding import size_and_orientation
 from pcx.data.labels import label_tensor
 from pcx.data.sources import Indexed, Source
 from pcx.data.table import Columns, concatenated, depth_column, layer_group
-from pcx.errors import DataError, ModelError
+from pcx.errors import DataError
 from pcx.model.loading import class_names_in
 from pcx.model.settling import ranges
 from pcx.model.settling.annotations import label_outputs, names_of_outputs
@@ -27,7 +27,6 @@ from pcx.model.tasks import Classification, Embedding, MultiLabel, Regression, t
 from pcx.model.tasks.annotated import Annotated
 from pcx.model.tasks.names import is_auto, name_of
 from pcx.model.tasks.regression import as_numbers
-from pcx.relevance.composites import ACTIVATION_SCORES
 from pcx.relevance.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -144,8 +143,6 @@ def _embeddings(model: Unsettled, engine: Engine, source: Indexed) -> np.ndarray
 def _settle_regression(model: Unsettled, task: Regression, source: Indexed, labelled: bool) -> None:
     """The relevance at the reference belongs to the layers, so it is always found anew."""
     engine, settled = model.engine(source.example()), model.class_map
-    if not (engine.network.rules.is_lrp or engine.composite in ACTIVATION_SCORES):
-        raise ModelError(f"{engine.composite!r} has no reference value. Use an LRP composite.")
     with model.running_on(engine.device):
         width = example_output(engine).shape[1]
     names, headings = class_names_of(model.class_names), source.class_names if labelled else None
