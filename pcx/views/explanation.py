@@ -46,8 +46,9 @@ def plot_explanation(
     whole = figure.add_subplot(spec[0, 1])
     style.draw_heatmap(whole, picture, heatmap)
     whole.set_title(f"All {kind}s", fontsize=9)
-    style.caption(figure.add_subplot(spec[1, 0]), "Share of relevance")
-    style.caption(figure.add_subplot(spec[1, 1]), "Where")
+    if rows:
+        style.caption(figure.add_subplot(spec[1, 0]), "Share of relevance")
+        style.caption(figure.add_subplot(spec[1, 1]), "Where")
     if typical:
         first = style.draw_row(figure, spec, 0, 3, typical)
         first.set_title(style.plain(f"Typical of {prototype}"), fontsize=9, loc="left")
