@@ -155,6 +155,8 @@ class PCX(BaseEstimator):
     array([ True,  True])
     """
 
+    _kept_audit: tuple[tuple[Any, ...], Audit] | None  # with the state that it is true of
+
     def __init__(
         self,
         model: Any,
@@ -1097,7 +1099,7 @@ class PCX(BaseEstimator):
 
     def _adopt(self, store: RelevanceStore, model: ConceptModel, fit: Fit, data: Any) -> None:
         self.store_, self.fit_ = store, fit
-        self._kept_audit: tuple[tuple[Any, ...], Audit] | None = None
+        self._kept_audit = None
         self.layers_ = fit.layers
         self.layer_ = fit.layers[0] if len(fit.layers) == 1 else fit.layers
         self.task_ = store.task_name

@@ -77,7 +77,8 @@ class ArtifactSearch:
             return Search([], 0, TOO_FEW)
         if observer.has_margins:
             labels.sort(key=lambda label: -len(self._classes[label]))
-        found, done = [], 0
+        found: list[Artifact] = []
+        done = 0
         for label in progress_bar("Looking for artifacts", observer.model.progress, labels):
             if observer.passes >= self._budget:
                 break
@@ -186,7 +187,8 @@ class ArtifactSearch:
         without = observer.outputs(recipients, *first, *([control] if control else [])).logits
         with_it = observer.outputs(recipients, *first, imitation).logits
         if observer.has_margins:
-            effect = effect_of(*(as_two_classes(x, artifact.label) for x in (without, with_it)), 1)
+            without, with_it = (as_two_classes(x, artifact.label) for x in (without, with_it))
+            effect = effect_of(without, with_it, 1)
         else:
             effect = effect_of(without, with_it, artifact.label)
         return replace(

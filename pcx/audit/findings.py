@@ -121,6 +121,7 @@ def rows_of_finding(store: RelevanceStore, finding: Any) -> np.ndarray:
         return np.asarray(finding.rows)
     is_candidate = store.targets == finding.label
     if store.task_name == "regression":  # an artifact may lie in several ranges of an output
-        is_candidate = store.numbers == finding.label // store.description["task"]["ranges"]
+        ranges = len(store.classes) // len(store.classes.outputs)
+        is_candidate = store.numbers == finding.label // ranges
     candidates = np.flatnonzero(is_candidate)
     return candidates[store.indices[candidates].searchsorted(finding.samples)]

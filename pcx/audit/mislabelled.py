@@ -112,7 +112,9 @@ class LabelChecks:
             # A matched box keeps what the check of its class has found.
             earlier = self.samples["p_label_error"].to_numpy()[rows]
             self.samples.loc[rows, "p_label_error"] = np.fmax(earlier, p_error)
-            flagged = _surest_first(best_flags(p_error), p_error) if p_value <= self.rate else []
+            if not p_value <= self.rate:
+                continue
+            flagged = _surest_first(best_flags(p_error), p_error)
             if not len(flagged):
                 continue
             self.samples.loc[rows[flagged], ["is_label_error", "suggested"]] = True, label

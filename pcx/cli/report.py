@@ -56,8 +56,8 @@ def report(
     if run is None:
         if model is None or data is None:
             raise PCXError("Give a run file, or --model and --data.")
-        shared = {"device": device, "names": names, "encoder": encoder}
-        fitted = fitted_run(model, data, save, weights, **shared, **settings)
+        settings |= {"device": device, "names": names, "encoder": encoder}
+        fitted = fitted_run(model, data, save, weights, **settings)
         options.show(fitted.audit(), save, fitted.report(out))
         return
     changed = [name for name, value in settings.items() if value != _OF_FIT[name].default]

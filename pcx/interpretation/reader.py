@@ -17,7 +17,7 @@ from pcx.data.sources import Indexed, InMemory, Source
 from pcx.errors import DataError, ModelError
 from pcx.interpretation.response import Response
 from pcx.model.concept_model import ConceptModel
-from pcx.model.tasks import Classification, Detection, Segmentation, Task, task_of
+from pcx.model.tasks import Classification, Detection, Segmentation, task_of
 from pcx.relevance.engine import Engine
 from pcx.relevance.layers import Layer
 from pcx.relevance.network import Trace
@@ -300,7 +300,7 @@ class LayerReader:
         self._require_classifier(task_of(adapted.task))
         return adapted
 
-    def _require_classifier(self, task: Task) -> None:
+    def _require_classifier(self, task: object) -> None:
         if type(task) is Classification:
             return
         remedy = "To explain it all the same, pass ConceptModel.of(model, task='classification')."

@@ -18,7 +18,7 @@ from pcx.run.fit import Fit
 from pcx.run.members import same_samples
 from pcx.run.notes import SAMPLE_NOTES, Notes
 from pcx.store.files import PCX_FILE
-from pcx.store.printed import AUDIT_TEXT, as_kept
+from pcx.store.printed import AUDIT_TEXT
 from pcx.store.reader import RelevanceStore
 from pcx.store.runs import BY_CLASS, Tree, holds_run, read_run, write_run
 from pcx.support.files import PATIENCE, only_writer, side_file
@@ -63,7 +63,7 @@ def save_run(
             # An audit speaks of names and marks, so those of another writer outdate it.
             notes, own_notes = (vars(Notes.from_state(each["notes"])) for each in (state, own))
             is_current = notes == own_notes and bool(state["naming"]) == bool(own["naming"])
-            printed = {AUDIT_TEXT: as_kept(audit_text)} if audit_text and is_current else {}
+            printed = {AUDIT_TEXT: audit_text} if audit_text and is_current else {}
             write_run(path, store, state | printed | {"settings": settings})
     fit.notes = Notes.from_state(state["notes"])
     if state["calibration"] is not calibration:

@@ -106,7 +106,7 @@ class Factors:
         if not self.store.has("samples/box"):
             return labels
         sizes = np.bincount(self.store.targets[self.fit.usable(self.store)])
-        fewest = min(FEW_SAMPLES, sizes.max())
+        fewest = min(FEW_SAMPLES, int(sizes.max()))
         return [label for label in labels if sizes[label] >= fewest or label in self.fit.factors]
 
     def fit_all(self) -> list[int]:

@@ -1,5 +1,6 @@
 """One class's factors, from a bounded sample of it."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -53,7 +54,7 @@ def fit_factors(
     """Fit each class's factors. Classes that share samples are read in one pass over those."""
     layer = reader.find_layer(source.example())
     values = reader.activations(source.example()).numel() if store.has("samples/box") else 0
-    values = values or np.prod(layer.shape) / 2
+    values = values or math.prod(layer.shape) // 2
     budget = _SHARED_VALUES if store.fingerprint.get("task") else 0
     for group in _in_groups(classes, budget / values):
         rows = np.sort(np.concatenate([each.rows[draw_sample(each)] for each in group]))

@@ -93,7 +93,7 @@ def _all_labels(source: Indexed) -> np.ndarray | None:
         return None
     if source.samples is not None or isinstance(source, InMemory):
         return np.concatenate(list(source.labels()))
-    return np.concatenate([given_labels(source.load([index])) for index in source.indices])
+    return np.concatenate([given_labels(source.load([index])) for index in source.indices.tolist()])
 
 
 def _some_of_each(numbers: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
