@@ -161,7 +161,7 @@ class Extraction:
         problem = label_problem(labels, predictions) if self.target == "label" else None
         if self.target == "label" and not problem:
             task, classes = self.extractor.task, self.extractor.classes
-            problem = confirmation_problem(task, classes, self.source, labels, predictions)
+            problem = confirmation_problem(task, classes, self.source, writer.column)
         has_classes = self.target == "label" and isinstance(self.extractor.task, Classification)
         if has_classes and (unclear := sign_problem(labels, self.extractor.classes)):
             problem, strict = unclear, True

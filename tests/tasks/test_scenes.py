@@ -135,6 +135,15 @@ def test_an_image_without_a_box_has_no_verdict(fitted):
         run.explain(blank[0])
 
 
+def test_one_image_with_many_false_boxes_does_not_discredit_the_labels(fitted, scenes):
+    crowd = torch.cat([scenes.images[k] for k in range(32) if scenes.present[k, 2]], 2)
+    nothing = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.long)}
+    others = [k for k in range(200) if scenes.present[k].tolist() == [1, 0, 0]]
+    samples = [(crowd, nothing), *((scenes.images[k], scenes.boxes[k]) for k in others)]
+    store = PCX(fitted("detection").model, n_prototypes=1).fit(samples).store_
+    assert (store.labels[store.predictions == 2] == -2).sum() >= 10
+
+
 def test_detection_resumes(fitted, scenes, tmp_path, monkeypatch):
     whole, columns, seen = fitted("detection"), Extractor.columns, []
 
